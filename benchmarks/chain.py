@@ -17,13 +17,13 @@ from pathlib import Path
 
 import numpy as np
 
-from flower_ppfl import storage
 from flower_ppfl.chain.accounts import Account, address_bytes
 from flower_ppfl.chain.claims import Claim, Claimant, Offer
 from flower_ppfl.chain.connection import Chain, default_config, deploy, open_chain
 from flower_ppfl.chain.roots import Anchor
+from flower_ppfl.core import storage
+from flower_ppfl.core.protocol.incentives import Contribution, Incentives, Participant
 from flower_ppfl.offline import offline_environment
-from flower_ppfl.protocol.incentives import Contribution, Incentives, Participant
 from tests.chain.tools import run_anvil
 
 PARAMETERS, NODES, ROUNDS = 24_604, 5, 4

@@ -17,8 +17,8 @@ import peers_ours
 import peers_schemes
 from peers_schemes import NODES, Outcome, checked_error
 
-from flower_ppfl.ciphers.encoding import Arrays
 from flower_ppfl.cli.bench import count, random_model
+from flower_ppfl.core.ciphers.encoding import Arrays
 
 PAILLIER, HYBRID = "flower-ppfl, Paillier", "flower-ppfl, hybrid"
 

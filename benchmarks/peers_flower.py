@@ -17,8 +17,8 @@ from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 from peers_ours import enter_quiet_run
 from peers_schemes import NODES, WEIGHT, Outcome, flatten
 
-from flower_ppfl.ciphers.encoding import Arrays
 from flower_ppfl.cli.bench import timed
+from flower_ppfl.core.ciphers.encoding import Arrays
 from flower_ppfl.flower_records import to_record
 
 

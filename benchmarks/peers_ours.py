@@ -21,10 +21,11 @@ from flwr.serverapp.strategy import FedAvg
 from flwr.supercore.task_identity import TaskIdentity
 from peers_schemes import KEY_BITS, NODES, WEIGHT, Outcome, flatten
 
-from flower_ppfl import load_model, storage
-from flower_ppfl.ciphers.encoding import Arrays
+from flower_ppfl import load_model
 from flower_ppfl.cli.bench import timed
 from flower_ppfl.clients import BlindedPaillierMod
+from flower_ppfl.core import storage
+from flower_ppfl.core.ciphers.encoding import Arrays
 from flower_ppfl.flower_records import PACKET_RECORD, to_record
 from flower_ppfl.strategies import BlindedPaillierStrategy
 

@@ -15,10 +15,10 @@ import numpy as np
 import phe
 from numpy.typing import NDArray
 
-from flower_ppfl.ciphers.encoding import SUM_BITS, Arrays
-from flower_ppfl.ciphers.keys import generate_key
-from flower_ppfl.ciphers.packing import Packing
 from flower_ppfl.cli.bench import timed
+from flower_ppfl.core.ciphers.encoding import SUM_BITS, Arrays
+from flower_ppfl.core.ciphers.keys import generate_key
+from flower_ppfl.core.ciphers.packing import Packing
 
 NODES = 5
 KEY_BITS = 3072

@@ -9,10 +9,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, 
 from flwr.clientapp import ClientApp
 from torch import nn
 
-from flower_ppfl import storage
 from flower_ppfl.clients import edge_training
 from flower_ppfl.clients.mod import BlindedPaillierMod
 from flower_ppfl.clients.privacy import Noise, NoiseOption, resolve
+from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.flower_records import records_of
 from flower_ppfl.noise import DpSgd, checks

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 
 from flwr.app import Context, Message, RecordDict
 
-from flower_ppfl import storage
 from flower_ppfl.clients.privacy import NoiseOption, protect
 from flower_ppfl.clients.replies import read_reply
+from flower_ppfl.core import storage
+from flower_ppfl.core.protocol.messages import Phase, Reason, Work
+from flower_ppfl.core.protocol.node.policy import Refused
+from flower_ppfl.core.protocol.outcome import Arrays, Outcome
 from flower_ppfl.errors import BudgetError, ConfigError
 from flower_ppfl.flower_records import PACKET_RECORD, to_record
 from flower_ppfl.logs import logger
-from flower_ppfl.protocol.messages import Phase, Reason, Work
-from flower_ppfl.protocol.node.policy import Refused
-from flower_ppfl.protocol.outcome import Arrays, Outcome
 
 if TYPE_CHECKING:
     from flower_ppfl.chain.claims import Claimant

@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterable
 
 from flwr.app import Context, Error, Message, RecordDict
 
-from flower_ppfl import storage
 from flower_ppfl.clients.host import AppHost
 from flower_ppfl.clients.privacy import NoiseOption
+from flower_ppfl.core import storage
+from flower_ppfl.core.protocol.messages import Packet, Reason
+from flower_ppfl.core.protocol.node.policy import Refused
+from flower_ppfl.core.protocol.node.responder import refuse, respond
+from flower_ppfl.core.state.identity import load_identity
+from flower_ppfl.core.state.node import NodeStore
+from flower_ppfl.core.state.node_config import read_policy
 from flower_ppfl.errors import ConfigError, PpflError
 from flower_ppfl.flower_records import PACKET_RECORD, find_packet, packet_record
 from flower_ppfl.logs import logger
-from flower_ppfl.protocol.messages import Packet, Reason
-from flower_ppfl.protocol.node.policy import Refused
-from flower_ppfl.protocol.node.responder import refuse, respond
-from flower_ppfl.state.identity import load_identity
-from flower_ppfl.state.node import NodeStore
-from flower_ppfl.state.node_config import read_policy
 
 _MOD_FAILED_PRECONDITION = 6  # Flower's code; it does not export the constant.
 _PROTECTED = frozenset(["train", "evaluate", "get_parameters"])

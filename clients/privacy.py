@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from flwr.app import Context
 
-from flower_ppfl.ciphers.layout import Layout
+from flower_ppfl.core.ciphers.layout import Layout
+from flower_ppfl.core.protocol.outcome import Arrays, Outcome
 from flower_ppfl.errors import BudgetError, ConfigError
 from flower_ppfl.logs import logger
 from flower_ppfl.noise import Account, DpSgd, Ledger, UpdateNoise, checks
@@ -16,7 +17,6 @@ from flower_ppfl.noise.dp_sgd import RECORD_COUNT, refuse_batch_norm
 from flower_ppfl.noise.sampling import add_gaussian
 from flower_ppfl.noise.spending import Plan
 from flower_ppfl.noise.update import check_shareable, noised_model
-from flower_ppfl.protocol.outcome import Arrays, Outcome
 
 __all__ = ["DpSgd", "NoiseOption", "UpdateNoise", "protect"]
 

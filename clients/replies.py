@@ -6,6 +6,9 @@ from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
+from flower_ppfl.core.protocol.messages import Phase, Reason, Work
+from flower_ppfl.core.protocol.node.policy import Refused
+from flower_ppfl.core.protocol.outcome import Arrays, Outcome
 from flower_ppfl.errors import DataError
 from flower_ppfl.flower_records import (
     LEGACY_EVALUATE,
@@ -15,9 +18,6 @@ from flower_ppfl.flower_records import (
     to_arrays,
 )
 from flower_ppfl.logs import logger
-from flower_ppfl.protocol.messages import Phase, Reason, Work
-from flower_ppfl.protocol.node.policy import Refused
-from flower_ppfl.protocol.outcome import Arrays, Outcome
 
 _LEGACY_REPLIES = {LEGACY_FIT: "fitres", LEGACY_EVALUATE: "evaluateres"}
 

@@ -15,11 +15,11 @@ import torch
 from flwr.app import Context, RecordDict
 
 from flower_ppfl.clients.privacy import Noise, protect
+from flower_ppfl.core.protocol.outcome import Outcome
 from flower_ppfl.demo import learning
 from flower_ppfl.demo.factories import equip
 from flower_ppfl.demo.split import FACTORIES, Split
 from flower_ppfl.noise import DpSgd
-from flower_ppfl.protocol.outcome import Outcome
 from flower_ppfl.records import Dataset, Factory, load_dataset, parse_factory
 
 

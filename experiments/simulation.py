@@ -13,17 +13,17 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg, Strategy
 
-from flower_ppfl import storage
 from flower_ppfl.clients import BlindedPaillierMod
+from flower_ppfl.core import storage
+from flower_ppfl.core.protocol.outcome import Arrays
+from flower_ppfl.core.state.journal import Journal, load_journals
+from flower_ppfl.core.state.models import read_model, write_model
 from flower_ppfl.demo import learning
 from flower_ppfl.demo.factories import equip
 from flower_ppfl.demo.scenario import Scenario
 from flower_ppfl.demo.supervisor import require_success, simulate, supervised
 from flower_ppfl.flower_records import to_arrays, to_record
-from flower_ppfl.protocol.outcome import Arrays
 from flower_ppfl.records import load_dataset, load_factory, parse_factory
-from flower_ppfl.state.journal import Journal, load_journals
-from flower_ppfl.state.models import read_model, write_model
 from flower_ppfl.strategies import BlindedPaillierStrategy
 
 if TYPE_CHECKING:

@@ -37,8 +37,9 @@ def load_model(path: str | PathLike[str] | None = None) -> "ArrayRecord":
         Call ``to_torch_state_dict()`` or ``to_numpy_ndarrays()`` on it.
     """
     # Importing the package must not load Flower: the ciphers and the commands do without it.
-    from flower_ppfl import flower_records, storage
-    from flower_ppfl.state import models
+    from flower_ppfl import flower_records
+    from flower_ppfl.core import storage
+    from flower_ppfl.core.state import models
 
     where = storage.home() / "nodes" if path is None else Path(path).expanduser()
     return flower_records.to_record(models.read_model(models.find_model(where)))

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from flwr.app import Array, ArrayRecord, RecordDict
 
-from flower_ppfl.protocol.messages import Packet
-from flower_ppfl.protocol.outcome import Arrays
+from flower_ppfl.core.protocol.messages import Packet
+from flower_ppfl.core.protocol.outcome import Arrays
 
 PACKET_RECORD = "flower-ppfl"
 # Not NumPy's type, so that no plain strategy can average ciphertext by accident.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
 
 
 def offline_environment(scratch: Path) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from flower_ppfl.protocol.incentives import Contribution, Incentives, Participant
+from flower_ppfl.core.protocol.incentives import Contribution, Incentives, Participant
 from flower_ppfl.strategies.strategy import BlindedPaillierStrategy
 from flower_ppfl.strategies.workflow import BlindedPaillierWorkflow
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from flower_ppfl.core.protocol.messages import Phase, Reveal
+from flower_ppfl.core.protocol.server.rounds import Tally
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.protocol.messages import Phase, Reveal
-from flower_ppfl.protocol.server.rounds import Tally
 from flower_ppfl.strategies.options import Options
 
 # Flower's classes that define the aggregation. Both of its APIs use these names.

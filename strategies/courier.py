@@ -7,9 +7,9 @@ from functools import cache
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from flower_ppfl.core.protocol.messages import Packet
+from flower_ppfl.core.protocol.server.link import Failure, Lapse
 from flower_ppfl.flower_records import PACKET_RECORD, find_packet, opaque_array, packet_record
-from flower_ppfl.protocol.messages import Packet
-from flower_ppfl.protocol.server.link import Failure, Lapse
 
 _PULL_BYTES = 2**27
 _PULL_MESSAGES = 256

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from flwr.app import Array, ArrayRecord
 
-from flower_ppfl.ciphers.layout import Layout
+from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.errors import EncryptedModelError
 
 _REMEDY = (

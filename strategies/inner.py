@@ -7,12 +7,12 @@ import numpy as np
 from flwr.app import ArrayRecord
 from numpy.typing import NDArray
 
-from flower_ppfl.ciphers.encoding import require_encodable
-from flower_ppfl.ciphers.layout import ArraySpec, Layout
+from flower_ppfl.core.ciphers.encoding import require_encodable
+from flower_ppfl.core.ciphers.layout import ArraySpec, Layout
+from flower_ppfl.core.protocol.messages import Phase
+from flower_ppfl.core.protocol.outcome import Arrays, Metrics
+from flower_ppfl.core.protocol.server.rounds import Tally, Task
 from flower_ppfl.errors import ConfigError, DataError
-from flower_ppfl.protocol.messages import Phase
-from flower_ppfl.protocol.outcome import Arrays, Metrics
-from flower_ppfl.protocol.server.rounds import Tally, Task
 from flower_ppfl.strategies.compatibility import Needs
 
 Nodes = Callable[[int], list[int]]

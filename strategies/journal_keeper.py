@@ -2,11 +2,11 @@
 
 import time
 
-from flower_ppfl import storage
-from flower_ppfl.protocol.messages import Phase, Terms
-from flower_ppfl.protocol.outcome import Metrics
-from flower_ppfl.protocol.server.rounds import Tally
-from flower_ppfl.state.journal import Journal, RoundEntry, Step
+from flower_ppfl.core import storage
+from flower_ppfl.core.protocol.messages import Phase, Terms
+from flower_ppfl.core.protocol.outcome import Metrics
+from flower_ppfl.core.protocol.server.rounds import Tally
+from flower_ppfl.core.state.journal import Journal, RoundEntry, Step
 
 
 class JournalKeeper:

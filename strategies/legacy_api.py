@@ -18,12 +18,12 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.criterion import Criterion
 from flwr.server.strategy import Strategy
 
+from flower_ppfl.core.protocol.messages import Phase
+from flower_ppfl.core.protocol.outcome import Arrays, Metrics
+from flower_ppfl.core.protocol.server.rounds import Tally, Task
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.flower_records import LEGACY_EVALUATE, LEGACY_FIT, LEGACY_METRIC
 from flower_ppfl.logs import logger
-from flower_ppfl.protocol.messages import Phase
-from flower_ppfl.protocol.outcome import Arrays, Metrics
-from flower_ppfl.protocol.server.rounds import Tally, Task
 from flower_ppfl.strategies.compatibility import Needs
 from flower_ppfl.strategies.inner import Nodes, altered_model
 

@@ -10,12 +10,12 @@ from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, Re
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from flower_ppfl.core.protocol.messages import Phase
+from flower_ppfl.core.protocol.outcome import Arrays, Metrics
+from flower_ppfl.core.protocol.server.rounds import Tally, Task
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.flower_records import to_arrays, to_record
 from flower_ppfl.logs import logger
-from flower_ppfl.protocol.messages import Phase
-from flower_ppfl.protocol.outcome import Arrays, Metrics
-from flower_ppfl.protocol.server.rounds import Tally, Task
 from flower_ppfl.strategies.compatibility import Needs
 from flower_ppfl.strategies.inner import Nodes, altered_model
 

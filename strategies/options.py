@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 from numbers import Integral, Real
 
-from flower_ppfl.ciphers.cipher import choose_cipher
-from flower_ppfl.ciphers.encoding import MAX_NODES
-from flower_ppfl.ciphers.keys import require_key_bits
+from flower_ppfl.core.ciphers.cipher import choose_cipher
+from flower_ppfl.core.ciphers.encoding import MAX_NODES
+from flower_ppfl.core.ciphers.keys import require_key_bits
+from flower_ppfl.core.protocol.incentives import Incentives
+from flower_ppfl.core.protocol.messages import Reveal
+from flower_ppfl.core.protocol.node.policy import SMALLEST_COHORT
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.protocol.incentives import Incentives
-from flower_ppfl.protocol.messages import Reveal
-from flower_ppfl.protocol.node.policy import SMALLEST_COHORT
 
 
 @dataclass(frozen=True)

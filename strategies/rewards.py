@@ -7,9 +7,9 @@ from decimal import Decimal
 
 from flower_ppfl.chain.accounts import address_bytes
 from flower_ppfl.chain.claims import Claim, Offer
+from flower_ppfl.core.protocol.incentives import Contribution, Participant
 from flower_ppfl.errors import ConfigError, MalformedError
 from flower_ppfl.logs import logger
-from flower_ppfl.protocol.incentives import Contribution, Participant
 
 try:
     from flower_ppfl.chain.background import BackgroundRelay

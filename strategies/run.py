@@ -8,21 +8,21 @@ from contextlib import contextmanager
 from flwr.app import DEFAULT_TTL, ArrayRecord
 from flwr.serverapp import Grid
 
-from flower_ppfl.ciphers.cipher import choose_cipher, make_cipher
-from flower_ppfl.ciphers.encoding import MAX_NODES
+from flower_ppfl.core.ciphers.cipher import choose_cipher, make_cipher
+from flower_ppfl.core.ciphers.encoding import MAX_NODES
+from flower_ppfl.core.protocol.messages import Phase, Reason, Reveal, Terms
+from flower_ppfl.core.protocol.models import GlobalModel, layout_digest
+from flower_ppfl.core.protocol.outcome import Arrays
+from flower_ppfl.core.protocol.server.directory import Directory
+from flower_ppfl.core.protocol.server.ending import Ending, NotDisclosed
+from flower_ppfl.core.protocol.server.enrolment import Enrolment
+from flower_ppfl.core.protocol.server.lineage import Lineage, Snapshot
+from flower_ppfl.core.protocol.server.link import Link
+from flower_ppfl.core.protocol.server.rewarder import Rewarder, contributions
+from flower_ppfl.core.protocol.server.rounds import Collector, Plan, RoundFailed, Tally
 from flower_ppfl.errors import ConfigError, DataError, TrainingError
 from flower_ppfl.flower_records import to_record
 from flower_ppfl.logs import logger
-from flower_ppfl.protocol.messages import Phase, Reason, Reveal, Terms
-from flower_ppfl.protocol.models import GlobalModel, layout_digest
-from flower_ppfl.protocol.outcome import Arrays
-from flower_ppfl.protocol.server.directory import Directory
-from flower_ppfl.protocol.server.ending import Ending, NotDisclosed
-from flower_ppfl.protocol.server.enrolment import Enrolment
-from flower_ppfl.protocol.server.lineage import Lineage, Snapshot
-from flower_ppfl.protocol.server.link import Link
-from flower_ppfl.protocol.server.rewarder import Rewarder, contributions
-from flower_ppfl.protocol.server.rounds import Collector, Plan, RoundFailed, Tally
 from flower_ppfl.strategies.courier import GridCourier
 from flower_ppfl.strategies.encrypted import EncryptedModel
 from flower_ppfl.strategies.inner import Inner, conformed, widened

@@ -8,11 +8,11 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from flower_ppfl.core.protocol.incentives import Incentives
+from flower_ppfl.core.protocol.messages import Phase
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.flower_records import to_arrays
 from flower_ppfl.logs import logger
-from flower_ppfl.protocol.incentives import Incentives
-from flower_ppfl.protocol.messages import Phase
 from flower_ppfl.strategies.compatibility import examine
 from flower_ppfl.strategies.message_api import EvaluateFn, MessageApiStrategy
 from flower_ppfl.strategies.options import Options

@@ -3,17 +3,17 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from flower_ppfl import storage
-from flower_ppfl.ciphers.encoding import require_encodable
-from flower_ppfl.ciphers.keys import PublicKey
-from flower_ppfl.ciphers.layout import Layout
+from flower_ppfl.core import storage
+from flower_ppfl.core.ciphers.encoding import require_encodable
+from flower_ppfl.core.ciphers.keys import PublicKey
+from flower_ppfl.core.ciphers.layout import Layout
+from flower_ppfl.core.protocol import blinding
+from flower_ppfl.core.protocol.models import GlobalModel, layout_digest
+from flower_ppfl.core.protocol.outcome import Arrays
+from flower_ppfl.core.protocol.server.lineage import Lineage, Snapshot
+from flower_ppfl.core.state.checkpoint import Checkpoint, CheckpointFolder, find_training
 from flower_ppfl.errors import ConfigError, StorageError
 from flower_ppfl.logs import logger
-from flower_ppfl.protocol import blinding
-from flower_ppfl.protocol.models import GlobalModel, layout_digest
-from flower_ppfl.protocol.outcome import Arrays
-from flower_ppfl.protocol.server.lineage import Lineage, Snapshot
-from flower_ppfl.state.checkpoint import Checkpoint, CheckpointFolder, find_training
 
 
 @dataclass

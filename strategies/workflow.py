@@ -10,10 +10,10 @@ from flwr.server.strategy import Strategy
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
 from flwr.serverapp import Grid
 
+from flower_ppfl.core.protocol.incentives import Incentives
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.flower_records import to_arrays
 from flower_ppfl.logs import logger
-from flower_ppfl.protocol.incentives import Incentives
 from flower_ppfl.strategies.compatibility import examine
 from flower_ppfl.strategies.legacy_api import LegacyStrategy
 from flower_ppfl.strategies.options import Options

@@ -8,17 +8,17 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
-from flower_ppfl import storage
-from flower_ppfl.ciphers.keys import generate_key
 from flower_ppfl.clients import BlindedPaillierMod
+from flower_ppfl.core import storage
+from flower_ppfl.core.ciphers.keys import generate_key
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol import wire
+from flower_ppfl.core.protocol.identity import verified
+from flower_ppfl.core.protocol.models import body_digest
+from flower_ppfl.core.state.identity import load_identity
+from flower_ppfl.core.state.journal import load_journals
 from flower_ppfl.flower_records import PACKET_RECORD, find_packet, packet_record, to_arrays
 from flower_ppfl.flower_records import to_record as record_of
-from flower_ppfl.protocol import messages as m
-from flower_ppfl.protocol import wire
-from flower_ppfl.protocol.identity import verified
-from flower_ppfl.protocol.models import body_digest
-from flower_ppfl.state.identity import load_identity
-from flower_ppfl.state.journal import load_journals
 from flower_ppfl.strategies import BlindedPaillierStrategy
 from tests.grid import MemoryGrid
 

@@ -6,7 +6,6 @@ from datetime import datetime
 from itertools import islice
 from pathlib import Path
 
-from flower_ppfl import storage
 from flower_ppfl.audit import export_format, resaved
 from flower_ppfl.audit.export_format import as_cell, parse_proof, parse_title, readable_fields
 from flower_ppfl.audit.leaves import Leaf
@@ -15,6 +14,7 @@ from flower_ppfl.audit.resaved import Likeness
 from flower_ppfl.audit.verdict import Found, Periods, Verdict, claimed_organisation, compare
 from flower_ppfl.chain.connection import Chain, open_chain
 from flower_ppfl.chain.roots import Anchor
+from flower_ppfl.core import storage
 from flower_ppfl.errors import DataError, MalformedError
 from flower_ppfl.records.delimited import DelimitedFile, Row
 from flower_ppfl.records.files import naming

@@ -11,7 +11,6 @@ from typing import Any
 
 from sqlalchemy import Connection, func, select
 
-from flower_ppfl import storage
 from flower_ppfl.audit import export_format
 from flower_ppfl.audit.anchoring import own_account
 from flower_ppfl.audit.batches import stored_batches
@@ -20,6 +19,7 @@ from flower_ppfl.audit.leaves import LEAF_COLUMNS, stored_leaf
 from flower_ppfl.audit.periods import Span, extent
 from flower_ppfl.audit.verdict import origin
 from flower_ppfl.chain.connection import Chain, open_chain
+from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.records import open_store, schema
 from flower_ppfl.records.names import folded

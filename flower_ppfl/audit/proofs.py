@@ -7,7 +7,6 @@ from typing import Any
 
 from sqlalchemy import Connection, select
 
-from flower_ppfl import storage
 from flower_ppfl.audit.anchoring import own_account
 from flower_ppfl.audit.batches import batch_tree
 from flower_ppfl.audit.export_format import readable_fields
@@ -17,6 +16,7 @@ from flower_ppfl.audit.merkle import leaf_hash, verify_inclusion
 from flower_ppfl.audit.periods import Span
 from flower_ppfl.audit.verdict import Periods, Verdict, claimed_organisation, origin
 from flower_ppfl.chain.connection import Chain, open_chain
+from flower_ppfl.core import storage
 from flower_ppfl.errors import DataError, MalformedError, VerificationError
 from flower_ppfl.records import open_store, schema
 from flower_ppfl.records.times import format_time, microseconds

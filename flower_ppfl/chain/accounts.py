@@ -9,7 +9,7 @@ from Crypto.Hash import keccak
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError
 
 ACCOUNT_FILE = "chain-account.json"

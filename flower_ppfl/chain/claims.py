@@ -7,7 +7,6 @@ from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from flower_ppfl import storage
 from flower_ppfl.chain import eip712
 from flower_ppfl.chain.accounts import (
     SIGNATURE_BYTES,
@@ -16,6 +15,7 @@ from flower_ppfl.chain.accounts import (
     node_account,
     parse_address,
 )
+from flower_ppfl.core import storage
 from flower_ppfl.errors import DataError, MalformedError
 
 _OFFER = struct.Struct(">12sQ20s16sI")

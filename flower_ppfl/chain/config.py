@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-from flower_ppfl import storage
 from flower_ppfl.chain.accounts import parse_address
+from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError
 
 FILE_NAME = "chain.json"

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from flower_ppfl import storage
 from flower_ppfl.chain.accounts import Account, node_account, parse_address
 from flower_ppfl.chain.config import FILE_NAME, ChainConfig, chosen_config
 from flower_ppfl.chain.errors import ChainError
@@ -14,6 +13,7 @@ from flower_ppfl.chain.node import Node
 from flower_ppfl.chain.rewards import RewardRegistry
 from flower_ppfl.chain.roots import RootRegistry
 from flower_ppfl.chain.sender import Sender
+from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError, StorageError
 
 _EVM_FILE = "evm.sqlite"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
 from flower_ppfl.errors import StorageError
 
 _VERSION = 1

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from flower_ppfl import storage
 from flower_ppfl.chain.connection import Chain
 from flower_ppfl.chain.errors import ChainError, DisplacedError, RevertError
 from flower_ppfl.chain.node import Block
 from flower_ppfl.chain.outbox import Backlog, Outbox
 from flower_ppfl.chain.rewards import CLAIM_GAS, SELECTION_GAS
 from flower_ppfl.chain.sender import POLL_SECONDS
+from flower_ppfl.core import storage
 from flower_ppfl.logs import logger
 
 _Item = TypeVar("_Item")

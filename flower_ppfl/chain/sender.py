@@ -14,12 +14,12 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from flower_ppfl import storage
 from flower_ppfl.chain.accounts import Account
 from flower_ppfl.chain.database import Database
 from flower_ppfl.chain.errors import ChainError, DisplacedError, RefusalError, UnreachableError
 from flower_ppfl.chain.keys import sign_transaction
 from flower_ppfl.chain.node import Block, Mined, Node, to_hex
+from flower_ppfl.core import storage
 
 POLL_SECONDS = 0.5
 _RESEND_SECONDS = 5.0

@@ -14,15 +14,15 @@ from typing import TypeVar
 
 import numpy as np
 
-from flower_ppfl.ciphers.cipher import choose_cipher, make_cipher
-from flower_ppfl.ciphers.encoding import MAX_NODES, Arrays
-from flower_ppfl.ciphers.keys import PrivateKey, generate_key
-from flower_ppfl.ciphers.layout import MAX_PARAMETERS, Layout
-from flower_ppfl.ciphers.units import estimate_text, size_text
+from flower_ppfl.core.ciphers.cipher import choose_cipher, make_cipher
+from flower_ppfl.core.ciphers.encoding import MAX_NODES, Arrays
+from flower_ppfl.core.ciphers.keys import PrivateKey, generate_key
+from flower_ppfl.core.ciphers.layout import MAX_PARAMETERS, Layout
+from flower_ppfl.core.ciphers.units import estimate_text, size_text
+from flower_ppfl.core.protocol import blinding, wire
+from flower_ppfl.core.protocol.messages import Attempt, Phase, Reveal, Share, Terms, Ticket
+from flower_ppfl.core.protocol.models import body_digest
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.protocol import blinding, wire
-from flower_ppfl.protocol.messages import Attempt, Phase, Reveal, Share, Terms, Ticket
-from flower_ppfl.protocol.models import body_digest
 
 _Result = TypeVar("_Result")
 

@@ -5,8 +5,8 @@ import json
 from dataclasses import asdict
 from decimal import ROUND_CEILING, Context
 
-from flower_ppfl import storage
 from flower_ppfl.cli.options import add_node_option
+from flower_ppfl.core import storage
 from flower_ppfl.errors import StorageError
 from flower_ppfl.noise import Account, Ledger, Statement
 

@@ -13,7 +13,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
 from flower_ppfl.demo import EPSILON, ROUNDS
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.noise import Account, checks

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import torch
 
-from flower_ppfl import storage
 from flower_ppfl.cli.options import add_node_option
 from flower_ppfl.cli.record_options import add_read_options, read_options
+from flower_ppfl.core import storage
+from flower_ppfl.core.state.identity import load_identity
 from flower_ppfl.detection.centre import Centre, centre_folder
 from flower_ppfl.detection.detector import detect
 from flower_ppfl.detection.sealed import seal_report
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.records import load_factory
-from flower_ppfl.state.identity import load_identity
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 
 from flower_ppfl.cli.options import add_node_option
-from flower_ppfl.state.identity import load_identity
+from flower_ppfl.core.state.identity import load_identity
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
 
 
 def add_node_option(parser: argparse.ArgumentParser) -> None:

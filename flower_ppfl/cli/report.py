@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from flower_ppfl import storage
 from flower_ppfl.cli.chain_option import add_chain_option
+from flower_ppfl.core import storage
 from flower_ppfl.detection.centre import default_roster
 from flower_ppfl.report.page import find_run, render
 

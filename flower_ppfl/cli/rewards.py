@@ -9,7 +9,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from flower_ppfl import storage
 from flower_ppfl.chain.accounts import (
     ACCOUNT_FILE,
     Account,
@@ -29,6 +28,7 @@ from flower_ppfl.chain.rewards import to_tokens, to_units
 from flower_ppfl.chain.sender import Sender
 from flower_ppfl.cli.chain_option import add_action, add_chain_option
 from flower_ppfl.cli.options import add_node_option
+from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError
 
 

@@ -4,8 +4,8 @@ import argparse
 import re
 from pathlib import Path
 
+from flower_ppfl.core.state.roster import parse_identity, read_roster, write_roster
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.state.roster import parse_identity, read_roster, write_roster
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

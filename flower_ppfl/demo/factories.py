@@ -10,7 +10,7 @@ import numpy as np
 import tomli_w
 from numpy.typing import NDArray
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
 from flower_ppfl.demo.source import Source
 from flower_ppfl.demo.split import FACTORIES, Examples, unseen_samples
 from flower_ppfl.records import Collector, Factory, Readings

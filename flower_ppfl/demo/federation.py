@@ -7,8 +7,9 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
-from flower_ppfl import load_model, storage
+from flower_ppfl import load_model
 from flower_ppfl.clients import EdgeClient
+from flower_ppfl.core import storage
 from flower_ppfl.demo.learning import network_for
 from flower_ppfl.demo.scenario import Scenario
 from flower_ppfl.demo.split import FACTORIES

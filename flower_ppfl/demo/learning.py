@@ -5,9 +5,9 @@ from functools import partial
 import torch
 
 from flower_ppfl.clients import edge_training
+from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.demo.split import Examples
 from flower_ppfl.detection.network import FaultClassifier
-from flower_ppfl.protocol.outcome import Arrays
 from flower_ppfl.records import Dataset, Factory
 
 

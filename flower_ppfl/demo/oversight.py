@@ -4,10 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
-from flower_ppfl import storage
 from flower_ppfl.audit import audit_export, audit_store, export
 from flower_ppfl.chain.accounts import node_account
 from flower_ppfl.chain.connection import open_chain
+from flower_ppfl.core import storage
+from flower_ppfl.core.state.identity import load_identity
+from flower_ppfl.core.state.roster import write_roster
 from flower_ppfl.demo.factories import factory_folders, write_fresh_readings
 from flower_ppfl.demo.narrator import Narrator
 from flower_ppfl.demo.source import Source
@@ -17,8 +19,6 @@ from flower_ppfl.detection.sealed import seal_report
 from flower_ppfl.errors import VerificationError
 from flower_ppfl.records import load_factory, open_store, schema
 from flower_ppfl.records.store import STORE_FILE, parse_readings
-from flower_ppfl.state.identity import load_identity
-from flower_ppfl.state.roster import write_roster
 
 EXPORT, EDITED_STORE, FRESH_READINGS = "export.csv", "edited.sqlite", "fresh-readings.csv"
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.offline import offline_environment
 

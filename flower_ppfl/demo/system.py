@@ -4,8 +4,9 @@ from pathlib import Path
 
 import torch
 
-from flower_ppfl import load_model, storage
+from flower_ppfl import load_model
 from flower_ppfl.audit import anchor
+from flower_ppfl.core import storage
 from flower_ppfl.demo import DELTA, learning, oversight, training
 from flower_ppfl.demo.factories import equip, factory_folders
 from flower_ppfl.demo.narrator import Narrator

@@ -8,15 +8,15 @@ from contextlib import suppress
 import torch
 from rich.filesize import decimal
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
+from flower_ppfl.core.state.journal import Journal, RoundEntry, load_journals
+from flower_ppfl.core.state.models import write_model
 from flower_ppfl.demo import learning
 from flower_ppfl.demo.narrator import Narrator
 from flower_ppfl.demo.scenario import Scenario
 from flower_ppfl.demo.split import FACTORIES
 from flower_ppfl.demo.supervisor import LOG_NAME, require_success, supervised
 from flower_ppfl.errors import TrainingError
-from flower_ppfl.state.journal import Journal, RoundEntry, load_journals
-from flower_ppfl.state.models import write_model
 
 
 def train_together(scenario: Scenario, start: torch.nn.Module, narrator: Narrator) -> Journal:

@@ -4,11 +4,11 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
+from flower_ppfl.core.state.identity import load_identity
+from flower_ppfl.core.state.roster import read_roster
 from flower_ppfl.detection.sealed import MAX_BYTES, Findings, Report, unseal_report
 from flower_ppfl.errors import ConfigError, DataError, VerificationError
-from flower_ppfl.state.identity import load_identity
-from flower_ppfl.state.roster import read_roster
 
 _ROSTER = "roster.json"
 

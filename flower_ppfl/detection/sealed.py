@@ -11,12 +11,12 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
+from flower_ppfl.core.protocol.identity import seal, verify
 from flower_ppfl.errors import DataError, VerificationError
-from flower_ppfl.protocol.identity import seal, verify
 
 if TYPE_CHECKING:
-    from flower_ppfl.protocol.identity import Identity
+    from flower_ppfl.core.protocol.identity import Identity
 
 MAX_RECORDS = 1_000_000
 MAX_CLASSES = 256

@@ -10,8 +10,8 @@ from zipfile import BadZipFile
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_ppfl import storage
-from flower_ppfl.ciphers.streams import digest
+from flower_ppfl.core import storage
+from flower_ppfl.core.ciphers.streams import digest
 from flower_ppfl.errors import DataError
 
 Noised = tuple[NDArray[Any], NDArray[Any] | None]

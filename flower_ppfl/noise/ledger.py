@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
 from flower_ppfl.errors import BudgetError
 from flower_ppfl.noise import checks
 from flower_ppfl.noise.accounting import Gaussian

@@ -6,7 +6,7 @@ import secrets
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_ppfl.ciphers.streams import Stream
+from flower_ppfl.core.ciphers.streams import Stream
 
 _CHUNK = 2**15
 _TAIL_BITS = 12

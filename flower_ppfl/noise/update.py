@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_ppfl.ciphers.encoding import require_layout
-from flower_ppfl.ciphers.layout import Layout
+from flower_ppfl.core.ciphers.encoding import require_layout
+from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.logs import logger
 from flower_ppfl.noise import checks

@@ -15,7 +15,7 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 from sqlalchemy import URL, Connection, Engine, create_engine, inspect, make_url, select
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError, StorageError
 from flower_ppfl.records import schema
 from flower_ppfl.records.factory import Factory, node_factory

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from flower_ppfl.chain.accounts import node_account
 from flower_ppfl.chain.connection import open_chain
+from flower_ppfl.core.state.identity import load_identity
 from flower_ppfl.errors import PpflError, StorageError
 from flower_ppfl.logs import logger
 from flower_ppfl.noise import Ledger
 from flower_ppfl.noise.ledger import Statement
-from flower_ppfl.state.identity import load_identity
 
 if TYPE_CHECKING:
     from flower_ppfl.chain.roots import Anchor

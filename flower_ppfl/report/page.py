@@ -6,13 +6,13 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from rich.filesize import decimal
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
+from flower_ppfl.core.state.journal import Journal, load_journals
+from flower_ppfl.core.state.roster import read_roster
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.report import training
 from flower_ppfl.report.holdings import local_nodes, read_chain
 from flower_ppfl.report.summary import load_summary
-from flower_ppfl.state.journal import Journal, load_journals
-from flower_ppfl.state.roster import read_roster
 
 
 def find_run(run_id: int | None) -> Journal:

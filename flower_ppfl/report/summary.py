@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
 
 _KIND, _VERSION = "demo-summary", 1
 

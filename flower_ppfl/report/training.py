@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
+from flower_ppfl.core.state.journal import Journal, Step
 from flower_ppfl.report.chart import Chart, line_chart
-from flower_ppfl.state.journal import Journal, Step
 
 _MAX_CHARTS = 6
 _METRIC_SOURCES = {

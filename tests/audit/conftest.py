@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from flower_ppfl import storage
 from flower_ppfl.audit import anchor, export
 from flower_ppfl.chain.connection import open_chain
+from flower_ppfl.core import storage
 from flower_ppfl.records import Collector
 from tests.records.support import table
 

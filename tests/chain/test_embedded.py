@@ -24,7 +24,7 @@ from flower_ppfl.chain import embedded
 from flower_ppfl.chain.accounts import node_account
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.roots import Anchor
-from flower_ppfl.storage import home
+from flower_ppfl.core.storage import home
 
 chain, first, mine = open_chain(), int(sys.argv[1]), embedded.EmbeddedNode._mine
 for number in range(first, first + 4):

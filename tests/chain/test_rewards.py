@@ -11,8 +11,8 @@ from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.relay import Relay
 from flower_ppfl.chain.rewards import Entry, to_units
 from flower_ppfl.chain.roots import Anchor
+from flower_ppfl.core.protocol.incentives import Contribution, Participant
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.protocol.incentives import Contribution, Participant
 from flower_ppfl.strategies.rewards import ContractRewards
 from tests.chain.tools import Factory, earned, play_round
 

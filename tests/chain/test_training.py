@@ -15,11 +15,11 @@ from flwr.server.strategy import FedAvg as OlderFedAvg
 from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp.strategy import FedAvg
 
-from flower_ppfl import storage
 from flower_ppfl.chain.accounts import Account, node_account
 from flower_ppfl.chain.claims import load_receipts
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.clients import BlindedPaillierMod, UpdateNoise
+from flower_ppfl.core import storage
 from flower_ppfl.strategies import BlindedPaillierStrategy, BlindedPaillierWorkflow, ContractRewards
 from tests.chain.tools import ROOT
 from tests.grid import MemoryGrid

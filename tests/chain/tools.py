@@ -13,7 +13,7 @@ import requests
 
 from flower_ppfl.chain.accounts import Account, to_address
 from flower_ppfl.chain.claims import Claimant
-from flower_ppfl.protocol.incentives import Contribution, Participant
+from flower_ppfl.core.protocol.incentives import Contribution, Participant
 
 ROOT = Path(__file__).parents[2]
 CONTRACTS = ROOT / "contracts"

@@ -5,10 +5,10 @@ import secrets
 
 import numpy as np
 
-from flower_ppfl.ciphers.checksum import CHECK_MODULUS
-from flower_ppfl.ciphers.cipher import make_cipher
-from flower_ppfl.ciphers.keys import generate_key
-from flower_ppfl.ciphers.layout import Layout
+from flower_ppfl.core.ciphers.checksum import CHECK_MODULUS
+from flower_ppfl.core.ciphers.cipher import make_cipher
+from flower_ppfl.core.ciphers.keys import generate_key
+from flower_ppfl.core.ciphers.layout import Layout
 
 CIPHERS = ("paillier", "hybrid")
 

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 from flwr.app import Context, RecordDict
 
-from flower_ppfl.ciphers import paillier
-from flower_ppfl.ciphers.cipher import make_cipher
-from flower_ppfl.ciphers.layout import ArraySpec, Layout
-from flower_ppfl.ciphers.units import estimate_text, size_text
 from flower_ppfl.cli import main
 from flower_ppfl.cli.bench import Rehearsal, count, random_model
+from flower_ppfl.core.ciphers import paillier
+from flower_ppfl.core.ciphers.cipher import make_cipher
+from flower_ppfl.core.ciphers.layout import ArraySpec, Layout
+from flower_ppfl.core.ciphers.units import estimate_text, size_text
 from tests.apps import Toy, body_in, no_evaluation, step_of, train
 from tests.ciphers.rounds import CIPHERS, shared_key
 from tests.grid import MemoryGrid

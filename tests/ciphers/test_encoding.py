@@ -5,16 +5,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flower_ppfl.ciphers.checksum import CHECK_MODULUS, ROW, Checksum
-from flower_ppfl.ciphers.encoding import (
+from flower_ppfl.core.ciphers.checksum import CHECK_MODULUS, ROW, Checksum
+from flower_ppfl.core.ciphers.encoding import (
     Decoder,
     Encoder,
     from_integers,
     require_encodable,
     to_integers,
 )
-from flower_ppfl.ciphers.layout import Layout
-from flower_ppfl.ciphers.streams import Stream, derive
+from flower_ppfl.core.ciphers.layout import Layout
+from flower_ppfl.core.ciphers.streams import Stream, derive
 from flower_ppfl.errors import DataError
 
 values = st.floats(-1e7, 1e7) | st.floats(-1, 1) | st.sampled_from([1e7, -1e7, 2.0**-24])

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flower_ppfl.ciphers import hybrid, threads
-from flower_ppfl.ciphers.cipher import blinded_count, choose_cipher, make_cipher
-from flower_ppfl.ciphers.keys import PrivateKey
-from flower_ppfl.ciphers.layout import DTYPES, ArraySpec, Layout
+from flower_ppfl.core.ciphers import hybrid, threads
+from flower_ppfl.core.ciphers.cipher import blinded_count, choose_cipher, make_cipher
+from flower_ppfl.core.ciphers.keys import PrivateKey
+from flower_ppfl.core.ciphers.layout import DTYPES, ArraySpec, Layout
 from flower_ppfl.errors import ConfigError, DataError
 from tests.ciphers.rounds import CIPHERS, Round, plain_mean, secure_mean, shared_key
 
@@ -107,8 +107,8 @@ def test_fifty_unequal_nodes_at_both_limits(name):
 @both_ciphers
 def test_1024_separate_uploads_at_the_extremes_decode_exactly(name, monkeypatch):
     # Randomisers are most of a small upload's cost, and have no bearing on its plaintext.
-    monkeypatch.setattr("flower_ppfl.ciphers.paillier._Randomisers.randomise", lambda _, x: x)
-    monkeypatch.setattr("flower_ppfl.ciphers.paillier.ORDER_BITS", 1)
+    monkeypatch.setattr("flower_ppfl.core.ciphers.paillier._Randomisers.randomise", lambda _, x: x)
+    monkeypatch.setattr("flower_ppfl.core.ciphers.paillier.ORDER_BITS", 1)
     model = {"w": np.tile([1e7, -1e7, 0, -1e7, 2.0**-23], 820 if name == "hybrid" else 10)}
     attempt = Round(name, model)
     for _ in range(1024):

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flower_ppfl.ciphers import paillier
-from flower_ppfl.ciphers.checksum import CHECK_MODULUS
-from flower_ppfl.ciphers.encoding import MAX_NODES
-from flower_ppfl.ciphers.packing import Packing
+from flower_ppfl.core.ciphers import paillier
+from flower_ppfl.core.ciphers.checksum import CHECK_MODULUS
+from flower_ppfl.core.ciphers.encoding import MAX_NODES
+from flower_ppfl.core.ciphers.packing import Packing
 from tests.ciphers.rounds import from_numbers, shared_key, to_numbers
 
 

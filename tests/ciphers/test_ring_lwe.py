@@ -8,11 +8,11 @@ import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
-from flower_ppfl.ciphers import hybrid, paillier, ring
-from flower_ppfl.ciphers.gaussian import DiscreteGaussian
-from flower_ppfl.ciphers.pad import draw_key
-from flower_ppfl.ciphers.ring import DEGREE, Multiplier
-from flower_ppfl.ciphers.streams import Stream, digest
+from flower_ppfl.core.ciphers import hybrid, paillier, ring
+from flower_ppfl.core.ciphers.gaussian import DiscreteGaussian
+from flower_ppfl.core.ciphers.pad import draw_key
+from flower_ppfl.core.ciphers.ring import DEGREE, Multiplier
+from flower_ppfl.core.ciphers.streams import Stream, digest
 from flower_ppfl.errors import VerificationError
 from tests.ciphers.rounds import Round, shared_key
 

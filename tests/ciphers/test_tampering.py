@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from flower_ppfl.ciphers import paillier
-from flower_ppfl.ciphers.checksum import Checksum
-from flower_ppfl.ciphers.keys import generate_key
+from flower_ppfl.core.ciphers import paillier
+from flower_ppfl.core.ciphers.checksum import Checksum
+from flower_ppfl.core.ciphers.keys import generate_key
 from flower_ppfl.errors import DataError, MalformedError, VerificationError
 from tests.ciphers.rounds import CIPHERS, Round, from_numbers, to_numbers
 

@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 import pytest
 
-from flower_ppfl.state.identity import load_identity
-from flower_ppfl.state.journal import load_journals
+from flower_ppfl.core.state.identity import load_identity
+from flower_ppfl.core.state.journal import load_journals
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "deployment"
 

@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from flower_ppfl import storage
-from flower_ppfl.ciphers.streams import digest
 from flower_ppfl.cli import main
+from flower_ppfl.core import storage
+from flower_ppfl.core.ciphers.streams import digest
+from flower_ppfl.core.protocol.identity import Identity, seal
+from flower_ppfl.core.state.identity import load_identity
+from flower_ppfl.core.state.models import write_model
+from flower_ppfl.core.state.roster import write_roster
 from flower_ppfl.detection import detector, sealed
 from flower_ppfl.detection.centre import Centre, centre_folder
 from flower_ppfl.detection.sealed import Findings, seal_report, unseal_report
 from flower_ppfl.errors import PpflError, VerificationError
-from flower_ppfl.protocol.identity import Identity, seal
-from flower_ppfl.state.identity import load_identity
-from flower_ppfl.state.models import write_model
-from flower_ppfl.state.roster import write_roster
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "detection"
 HEADER, LABEL = b"flower-ppfl/detection\n\x01", "detection-report/1"

@@ -15,8 +15,8 @@ import psutil
 import pytest
 import torch
 
+from flower_ppfl.core.state.journal import load_journals
 from flower_ppfl.offline import offline_environment
-from flower_ppfl.state.journal import load_journals
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

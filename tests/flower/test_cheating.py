@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from flower_ppfl import load_model
-from flower_ppfl.ciphers.pad import Masked
+from flower_ppfl.core.ciphers.pad import Masked
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.models import GlobalModel
+from flower_ppfl.core.protocol.server import rounds
+from flower_ppfl.core.protocol.server.ending import NotDisclosed
+from flower_ppfl.core.protocol.server.lineage import Lineage, Snapshot
+from flower_ppfl.core.protocol.server.link import Response
 from flower_ppfl.errors import TrainingError
-from flower_ppfl.protocol import messages as m
-from flower_ppfl.protocol.models import GlobalModel
-from flower_ppfl.protocol.server import rounds
-from flower_ppfl.protocol.server.ending import NotDisclosed
-from flower_ppfl.protocol.server.lineage import Lineage, Snapshot
-from flower_ppfl.protocol.server.link import Response
 from flower_ppfl.strategies.run import Run
 from tests.apps import (
     CIPHERS,

@@ -10,12 +10,13 @@ from collections import Counter, defaultdict
 import pytest
 from flwr.serverapp.strategy import FedAvg
 
-from flower_ppfl import load_model, storage
+from flower_ppfl import load_model
+from flower_ppfl.core import storage
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.state.checkpoint import CheckpointFolder
+from flower_ppfl.core.state.journal import load_journals
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.flower_records import PACKET_RECORD, find_packet, packet_record
-from flower_ppfl.protocol import messages as m
-from flower_ppfl.state.checkpoint import CheckpointFolder
-from flower_ppfl.state.journal import load_journals
 from tests.apps import (
     BLINDER,
     INITIAL,

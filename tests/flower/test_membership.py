@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
+from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.errors import TrainingError
-from flower_ppfl.protocol import messages as m
 from tests.apps import (
     BLINDER,
     INITIAL,

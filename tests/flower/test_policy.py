@@ -3,10 +3,10 @@
 import pytest
 
 from flower_ppfl.cli import main
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.server import enrolment
+from flower_ppfl.core.protocol.server.link import Peer
 from flower_ppfl.errors import TrainingError
-from flower_ppfl.protocol import messages as m
-from flower_ppfl.protocol.server import enrolment
-from flower_ppfl.protocol.server.link import Peer
 from tests.apps import (
     BLINDER,
     Toy,

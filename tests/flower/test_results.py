@@ -11,8 +11,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 from flower_ppfl import load_model
-from flower_ppfl.ciphers.base import Cipher
 from flower_ppfl.clients import BlindedPaillierMod
+from flower_ppfl.core.ciphers.base import Cipher
 from flower_ppfl.errors import DataError, EncryptedModelError, StorageError, TrainingError
 from flower_ppfl.flower_records import to_arrays, to_record
 from tests.apps import (

@@ -5,7 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
-from flower_ppfl import load_model, storage
+from flower_ppfl import load_model
+from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError, StorageError, TrainingError
 from flower_ppfl.flower_records import to_arrays, to_record
 from tests.apps import (

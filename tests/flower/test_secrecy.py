@@ -12,13 +12,13 @@ import pytest
 import torch
 from phe import PaillierPrivateKey, PaillierPublicKey
 
-from flower_ppfl import storage
-from flower_ppfl.ciphers.cipher import blinded_count, make_cipher
-from flower_ppfl.ciphers.layout import Layout
+from flower_ppfl.core import storage
+from flower_ppfl.core.ciphers.cipher import blinded_count, make_cipher
+from flower_ppfl.core.ciphers.layout import Layout
+from flower_ppfl.core.protocol import blinding
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.node import grants
 from flower_ppfl.errors import VerificationError
-from flower_ppfl.protocol import blinding
-from flower_ppfl.protocol import messages as m
-from flower_ppfl.protocol.node import grants
 from tests.apps import (
     BLINDER,
     CIPHERS,

@@ -1,6 +1,6 @@
 import pytest
 
-from flower_ppfl.ciphers.streams import Stream
+from flower_ppfl.core.ciphers.streams import Stream
 from flower_ppfl.noise import sampling
 
 

@@ -1,7 +1,7 @@
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAvg
 
-from flower_ppfl import storage
+from flower_ppfl.core import storage
 from flower_ppfl.noise import Ledger
 from flower_ppfl.strategies import BlindedPaillierStrategy
 

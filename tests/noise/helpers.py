@@ -2,10 +2,10 @@ import numpy as np
 import torch
 from flwr.app import Context, RecordDict
 
-from flower_ppfl import storage
 from flower_ppfl.clients.privacy import protect
+from flower_ppfl.core import storage
+from flower_ppfl.core.protocol.outcome import Outcome
 from flower_ppfl.noise import Ledger
-from flower_ppfl.protocol.outcome import Outcome
 
 TRUE_COUNT = 4321
 

@@ -10,8 +10,8 @@ import numpy as np
 from flwr.app import Context, RecordDict
 
 from flower_ppfl.clients.privacy import UpdateNoise, protect
+from flower_ppfl.core.protocol.outcome import Outcome
 from flower_ppfl.noise import Ledger
-from flower_ppfl.protocol.outcome import Outcome
 
 FOLDER = sys.argv[1]
 MODEL = {"w": np.zeros(1)}

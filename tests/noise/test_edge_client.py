@@ -6,8 +6,8 @@ from flwr.serverapp.strategy import FedProx
 from ray import cloudpickle
 from torch import nn
 
-from flower_ppfl import storage
 from flower_ppfl.clients import EdgeClient, UpdateNoise, edge_training
+from flower_ppfl.core import storage
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.noise import Account
 from flower_ppfl.records import Collector, Readings

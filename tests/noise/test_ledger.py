@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from flower_ppfl import storage
 from flower_ppfl.cli import main
+from flower_ppfl.core import storage
 from flower_ppfl.errors import BudgetError, ConfigError, StorageError
 from flower_ppfl.noise import Account, DpSgd, Ledger, UpdateNoise
 from tests.noise.helpers import ledger, protected

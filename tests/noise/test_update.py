@@ -6,10 +6,10 @@ import sys
 import numpy as np
 import pytest
 
-from flower_ppfl.ciphers.layout import Layout
+from flower_ppfl.core.ciphers.layout import Layout
+from flower_ppfl.core.protocol.outcome import Outcome
 from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.noise import DeviceNoise, DpSgd, UpdateNoise
-from flower_ppfl.protocol.outcome import Outcome
 from tests.noise.helpers import TRUE_COUNT, ledger, protected
 
 ZEROS = {"w": np.zeros(20_000, np.float32)}

@@ -10,8 +10,8 @@ from flwr.app import Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
+from flower_ppfl.core.state import node_config
 from flower_ppfl.flower_records import to_arrays, to_record
-from flower_ppfl.state import node_config
 from tests.apps import INITIAL, assert_same
 from tests.grid import MemoryGrid
 

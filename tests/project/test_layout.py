@@ -39,15 +39,15 @@ def test_imports_point_to_lower_layers():
     layers = {name: int(layer) for layer, cell in table for name in re.findall(r"\w+", cell)}
     packages = {name.split("/")[1].split(".")[0] for name in installed_files()}
     assert layers.keys() == packages - {"__init__", "__main__", "py"}
-    layers["load_model"] = layers["state"]
+    layers["load_model"] = layers["flower_records"]
     for package, layer in layers.items():
         used = {name.split(".")[1] for name in imports_of(package) if "flower_ppfl." in name}
         assert {name for name in used - {package} if layers[name] >= layer} == set(), package
 
 
-@pytest.mark.parametrize("package", ["ciphers", "protocol"])
+@pytest.mark.parametrize("package", ["core/ciphers", "core/protocol"])
 def test_the_core_has_no_flower_and_no_input_or_output(package):
-    used = {part for name in imports_of(package) for part in name.split(".")[:2]}
+    used = {part for name in imports_of(package) for part in name.split(".")[:3]}
     assert "numpy" in used
     assert used.isdisjoint({"flwr", "storage", "pathlib", "socket", "sqlite3", "pickle", "random"})
 

@@ -11,7 +11,7 @@ import atheris
 from hypothesis import given, settings
 
 with atheris.instrument_imports(include=["flower_ppfl"]):
-    from flower_ppfl.protocol import wire
+    from flower_ppfl.core.protocol import wire
     from tests.protocol.test_wire import FRAMED, MESSAGES, assert_refused_or_canonical
 
 

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from flower_ppfl.protocol import blinding
-from flower_ppfl.protocol import messages as m
-from flower_ppfl.protocol.identity import Identity
-from flower_ppfl.protocol.node import grants
-from flower_ppfl.protocol.node.blinder import Issuer
-from flower_ppfl.protocol.node.policy import Policy, Refused
-from flower_ppfl.state.node import NodeStore
+from flower_ppfl.core.protocol import blinding
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.identity import Identity
+from flower_ppfl.core.protocol.node import grants
+from flower_ppfl.core.protocol.node.blinder import Issuer
+from flower_ppfl.core.protocol.node.policy import Policy, Refused
+from flower_ppfl.core.state.node import NodeStore
 
 TERMS = m.Terms(bytes(16), 1, m.Reveal.NEVER, 3, "paillier", 2048, 40, bytes(32))
 DEADLINE = 1000

@@ -2,12 +2,12 @@ import dataclasses
 
 import pytest
 
-from flower_ppfl.ciphers.streams import Stream, derive
+from flower_ppfl.core.ciphers.streams import Stream, derive
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.identity import Identity, verified, verify
+from flower_ppfl.core.protocol.node import grants
+from flower_ppfl.core.protocol.node.policy import Policy
 from flower_ppfl.errors import VerificationError
-from flower_ppfl.protocol import messages as m
-from flower_ppfl.protocol.identity import Identity, verified, verify
-from flower_ppfl.protocol.node import grants
-from flower_ppfl.protocol.node.policy import Policy
 
 TERMS = m.Terms(bytes(16), 1, m.Reveal.NEVER, 3, "paillier", 2048, 1, bytes(32))
 EPOCH, SECRET = b"e" * 32, b"s" * 32

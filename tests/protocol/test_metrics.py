@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol import metrics
 from flower_ppfl.errors import DataError, MalformedError
-from flower_ppfl.protocol import messages as m
-from flower_ppfl.protocol import metrics
 
 TERMS = m.Terms(bytes(16), 1, m.Reveal.NEVER, 2, "paillier", 2048, 1, bytes(32))
 ATTEMPT = m.Attempt(TERMS, bytes(16), 1, m.Phase.EVALUATE, 0, bytes(32), 1, (), 0)

@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flower_ppfl.ciphers.layout import DTYPES, ArraySpec, Layout
+from flower_ppfl.core.ciphers.layout import DTYPES, ArraySpec, Layout
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol import wire
 from flower_ppfl.errors import MalformedError
-from flower_ppfl.protocol import messages as m
-from flower_ppfl.protocol import wire
 
 FRAMED = [
     *(m.Envelope, m.Request, m.Signed, m.Reply, m.ModelHeader),
@@ -120,7 +120,7 @@ def test_a_layout_too_large_to_allocate_is_refused():
 UNDER_A_CAP = """
 import resource
 from flower_ppfl.errors import MalformedError
-from flower_ppfl.protocol import messages as m, wire
+from flower_ppfl.core.protocol import messages as m, wire
 
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**25, used + 2**25))

@@ -16,15 +16,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 
-from flower_ppfl import storage
 from flower_ppfl.audit import anchor
 from flower_ppfl.cli import main
 from flower_ppfl.clients import BlindedPaillierMod, UpdateNoise
+from flower_ppfl.core import storage
+from flower_ppfl.core.state.identity import load_identity
+from flower_ppfl.core.state.journal import RoundEntry, load_journals
+from flower_ppfl.core.state.roster import write_roster
 from flower_ppfl.records import Collector
 from flower_ppfl.report.chart import line_chart
-from flower_ppfl.state.identity import load_identity
-from flower_ppfl.state.journal import RoundEntry, load_journals
-from flower_ppfl.state.roster import write_roster
 from flower_ppfl.strategies import BlindedPaillierStrategy, ContractRewards
 from tests.grid import MemoryGrid
 

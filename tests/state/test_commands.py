@@ -4,10 +4,10 @@ import codecs
 
 import pytest
 
-from flower_ppfl import storage
 from flower_ppfl.cli import main
-from flower_ppfl.state.identity import load_identity
-from flower_ppfl.state.roster import read_roster
+from flower_ppfl.core import storage
+from flower_ppfl.core.state.identity import load_identity
+from flower_ppfl.core.state.roster import read_roster
 
 NORTH, SOUTH = "ab" * 32, "cd" * 32
 

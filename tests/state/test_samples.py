@@ -14,16 +14,16 @@ import numpy as np
 import pytest
 
 from flower_ppfl import load_model
+from flower_ppfl.core.protocol.identity import Identity
+from flower_ppfl.core.protocol.node.blinder import Issuer
+from flower_ppfl.core.protocol.node.policy import Policy
+from flower_ppfl.core.state.checkpoint import CheckpointFolder
+from flower_ppfl.core.state.identity import load_identity
+from flower_ppfl.core.state.journal import load_journals
+from flower_ppfl.core.state.node import NodeStore
+from flower_ppfl.core.state.roster import read_roster
+from flower_ppfl.core.state.shelf import open_shelf
 from flower_ppfl.errors import StorageError
-from flower_ppfl.protocol.identity import Identity
-from flower_ppfl.protocol.node.blinder import Issuer
-from flower_ppfl.protocol.node.policy import Policy
-from flower_ppfl.state.checkpoint import CheckpointFolder
-from flower_ppfl.state.identity import load_identity
-from flower_ppfl.state.journal import load_journals
-from flower_ppfl.state.node import NodeStore
-from flower_ppfl.state.roster import read_roster
-from flower_ppfl.state.shelf import open_shelf
 from tests.apps import INITIAL, Toy, assert_same, nudge, train
 from tests.grid import MemoryGrid
 

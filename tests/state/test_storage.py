@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from flower_ppfl import load_model, storage
+from flower_ppfl import load_model
+from flower_ppfl.core import storage
+from flower_ppfl.core.state.identity import load_identity
+from flower_ppfl.core.state.models import write_model
 from flower_ppfl.errors import StorageError
-from flower_ppfl.state.identity import load_identity
-from flower_ppfl.state.models import write_model
 from tests.apps import assert_same
 
 
