@@ -14,11 +14,12 @@ from flower_ppfl.logs import logger
 from flower_ppfl.noise import Account, DpSgd, Ledger, UpdateNoise, checks
 from flower_ppfl.noise.caps import PREFIX
 from flower_ppfl.noise.dp_sgd import RECORD_COUNT, refuse_batch_norm
+from flower_ppfl.noise.reply import as_sent, forms_of
 from flower_ppfl.noise.sampling import add_gaussian
 from flower_ppfl.noise.spending import Plan
 from flower_ppfl.noise.update import check_shareable, noised_model
 
-__all__ = ["DpSgd", "NoiseOption", "UpdateNoise", "protect"]
+__all__ = ["DpSgd", "NoiseOption", "UpdateNoise", "protect", "refuse_if_protected"]
 
 Noise = UpdateNoise | DpSgd | None
 NoiseOption = Noise | Callable[[Context], Noise]
@@ -84,9 +85,15 @@ def protect(
     training: bool,
     received: Arrays,
     min_cohort: int,
+    training_id: str = "",
 ) -> Outcome:
-    """Call the node's train or evaluate function, and return what may leave the node."""
+    """Call the node's train or evaluate function, and return what may leave the node.
+
+    One budget covers the training, however many runs resume it.
+    """
     settings = resolve(noise, context)
+    if settings is None or not training:
+        received = {}  # Only noise needs the model, and the app is about to make its own copy.
     ledger = Ledger.of_node(context.node_config)
     _require_capped_noise(settings, ledger)
     if settings is None:
@@ -101,15 +108,33 @@ def protect(
         return Outcome(weight=1, data_size=0, arrays={}, metrics={})
     declared = context.node_config.get(_DATA_SIZE_KEY, settings.public_size)
     public_size = checks.public_size(declared, _DATA_SIZE_KEY)
-    run_name = str(context.run_id)
+    run_name = training_id or str(context.run_id)
     if isinstance(settings, UpdateNoise):
-        weight, arrays = 1.0, _noise_update(run, settings, ledger, run_name, received, min_cohort)
-    else:
-        means, variances = Layout.of(received).running_statistics()
-        refuse_batch_norm(means | variances)
-        plan = settings.plan(count_records=public_size is None)
-        weight, arrays = _run_dp_sgd(run, DpSgdRound(settings, plan, ledger, run_name, public_size))
-    return Outcome(weight=weight, data_size=public_size or 1, arrays=arrays, metrics={})
+        return Outcome(
+            weight=1.0,
+            data_size=public_size or 1,
+            arrays=_noise_update(run, settings, ledger, run_name, received, min_cohort),
+            metrics={},
+            largest_step=settings.largest_step(min_cohort),
+            shares_noise=settings.plan(min_cohort).shared_over > 1,
+        )
+    means, variances = Layout.of(received).running_statistics()
+    refuse_batch_norm(means | variances)
+    sent = forms_of(received)
+    del received
+    plan = settings.plan(count_records=public_size is None)
+    weight, arrays = _run_dp_sgd(run, DpSgdRound(settings, plan, ledger, run_name, public_size))
+    return Outcome(weight, data_size=public_size or 1, arrays=as_sent(sent, arrays), metrics={})
+
+
+def refuse_if_protected(noise: NoiseOption, context: Context) -> None:
+    """Raise `BudgetError` if the node has noise or a cap, as a secure sum would go around both."""
+    ledger = Ledger.of_node(context.node_config)
+    if resolve(noise, context) or ledger.caps().epsilons or ledger.has_device_noise():
+        raise BudgetError(
+            "This node protects its data with noise or a cap, and a secure sum has no noise. "
+            "Leave the node out of the sum."
+        )
 
 
 def _require_capped_noise(settings: Noise, ledger: Ledger) -> None:

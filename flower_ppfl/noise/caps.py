@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
+import flower_ppfl.noise.checks as checks
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.noise import checks
 from flower_ppfl.noise.spending import Account
 
 PREFIX = "ppfl-cap-"

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+import flower_ppfl.noise.checks as checks
 from flower_ppfl.errors import ConfigError, DataError
-from flower_ppfl.noise import checks
 from flower_ppfl.noise.accounting import Gaussian, gaussian_multiplier
 from flower_ppfl.noise.kept import Noised, draw_once
 from flower_ppfl.noise.ledger import Ledger

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import flower_ppfl.noise.checks as checks
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.noise import checks
 from flower_ppfl.noise.accounting import Gaussian, gaussian_multiplier, sampled_multiplier
 from flower_ppfl.noise.spending import Plan
 

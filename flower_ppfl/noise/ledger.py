@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
+import flower_ppfl.noise.checks as checks
 from flower_ppfl.core import storage
 from flower_ppfl.errors import BudgetError
-from flower_ppfl.noise import checks
 from flower_ppfl.noise.accounting import Gaussian
 from flower_ppfl.noise.caps import PREFIX, Caps
 from flower_ppfl.noise.spending import Account, Entry, Plan, total_epsilon
@@ -69,6 +69,10 @@ class Ledger:
     def caps(self) -> Caps:
         """Return the operator's lifetime caps."""
         return self._read()[0]
+
+    def has_device_noise(self) -> bool:
+        """Return whether any of the node's records have been noised at their source."""
+        return any(entry.account is Account.DEVICE for entry in self._read()[1])
 
     def statements(self, run: str | None = None) -> list[Statement]:
         """Return a statement for each account that has been charged.

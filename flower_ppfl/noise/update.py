@@ -1,25 +1,23 @@
 """Noise on a node's whole update."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_ppfl.core.ciphers.encoding import require_layout
+import flower_ppfl.noise.checks as checks
 from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.logs import logger
-from flower_ppfl.noise import checks
 from flower_ppfl.noise.accounting import Gaussian, gaussian_multiplier
+from flower_ppfl.noise.reply import Model, as_sent, forms_of
 from flower_ppfl.noise.sampling import add_gaussian, grid_spacing
 from flower_ppfl.noise.spending import Plan
 
-Model = Mapping[str, NDArray[Any]]
-
 _ENCODING_STEP = 2.0**-23
+_REACH = 12  # Standard deviations. Noise goes further once in 3e32 values.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +81,10 @@ class UpdateNoise:
         sensitivity = 2 * self.clip_norm
         return sensitivity * self._multiplier() / math.sqrt(self._shared_over(min_cohort))
 
+    def largest_step(self, min_cohort: int) -> float:
+        """Return how far a noised value can be from the model that the node received."""
+        return self.clip_norm + _REACH * self.sigma(min_cohort)
+
     def plan(self, min_cohort: int) -> Plan:
         """Return what the ledger is to charge."""
         return Plan(
@@ -113,7 +115,9 @@ def check_shareable(received: Model, clip_norm: float, sigma: float) -> None:
             "with GroupNorm or LayerNorm, or set shared=False."
         )
     for name, array in _floats(received).items():
-        largest = float(np.abs(array).max(initial=0)) + clip_norm + 10 * sigma
+        largest = (
+            float(np.abs(array).max(initial=0, where=np.isfinite(array))) + clip_norm + 10 * sigma
+        )
         if max(largest * float(np.finfo(array.dtype).eps), _ENCODING_STEP) > grid_spacing(sigma):
             raise ConfigError(
                 f"Rounding array {name!r} would swallow part of this node's share of the noise. "
@@ -125,11 +129,14 @@ def noised_model(
     received: Model, trained: Model, clip_norm: float, sigma: float
 ) -> dict[str, NDArray[Any]]:
     """Return the received model plus the clipped, noised change. Other dtypes stay as received."""
-    layout, floats = Layout.of(received), _floats(received)
-    require_layout(layout, trained)
+    reply = as_sent(forms_of(received), trained)
+    model = {name: received[name] for name in reply}
+    floats, trained = _floats(model), _floats(reply)
 
     def change(name: str) -> NDArray[np.float64]:
-        return np.subtract(trained[name], floats[name], dtype=np.float64).reshape(-1)
+        step = np.subtract(trained[name], floats[name], dtype=np.float64)
+        step[~np.isfinite(floats[name])] = 0
+        return step
 
     with np.errstate(over="ignore", invalid="ignore"):
         norm = math.hypot(*(np.linalg.norm(change(name)) for name in floats))
@@ -137,20 +144,26 @@ def noised_model(
     if diverged:
         # Declining would tell the server something about the data, around the noise.
         logger.warning("Training gave NaN or infinity, so this node uploads only noise.")
-    variances = layout.running_statistics()[1]
-    model = dict(received)
+    variances = Layout.of(received).running_statistics()[1]
     for name, start in floats.items():
-        clipped = (
-            np.zeros(start.size) if diverged else change(name) * (clip_norm / max(norm, clip_norm))
-        )
-        step = add_gaussian(clipped, sigma).reshape(start.shape)
+        with np.errstate(invalid="ignore"):
+            clipped = np.zeros(start.size) if diverged else change(name)
+        step = add_gaussian(clipped * (clip_norm / norm if norm > clip_norm else 1), sigma)
         if name in variances:
             # A limit on both sides keeps a variance positive without making it drift upwards.
             step = np.clip(step, -np.abs(start) / 2, np.abs(start) / 2)
         largest = np.finfo(start.dtype).max
-        model[name] = np.asarray(np.clip(start + step, -largest, largest), dtype=start.dtype)
+        # What was not finite, such as an attention mask, stays as it was.
+        noised = np.where(np.isfinite(start), np.clip(start + step, -largest, largest), start)
+        whole = model[name]
+        model[name] = noised.astype(start.dtype).view(whole.dtype).reshape(whole.shape)
     return model
 
 
 def _floats(model: Model) -> Model:
-    return {name: array for name, array in model.items() if array.dtype.kind == "f"}
+    """Return the float arrays, flat. A complex value counts as two floats."""
+    return {
+        name: array.ravel().view(array.real.dtype)
+        for name, array in model.items()
+        if array.dtype.kind in "fc"
+    }

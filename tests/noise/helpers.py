@@ -19,7 +19,9 @@ def ledger():
     return Ledger(storage.node_folder({}))
 
 
-def protected(noise, train, received=None, *, training=True, min_cohort=3, **config):
+def protected(
+    noise, train, received=None, *, training=True, min_cohort=3, training_id="", **config
+):
     """What leaves a node whose function returns the arrays ``train()``, a count and a loss."""
     return protect(
         lambda: Outcome(TRUE_COUNT, TRUE_COUNT, train(), {"loss": 0.123}),
@@ -28,6 +30,7 @@ def protected(noise, train, received=None, *, training=True, min_cohort=3, **con
         training=training,
         received={"w": np.zeros(1)} if received is None else received,
         min_cohort=min_cohort,
+        training_id=training_id,
     )
 
 

@@ -61,7 +61,7 @@ def dp_sgd_scores(side):
 
     def run():
         ledger().path.unlink(missing_ok=True)
-        return protected(noise, train).arrays["weight"].item() - 1
+        return protected(noise, train, arrays_of(linear(1))).arrays["weight"].item() - 1
 
     return np.array([run() for _ in range(200)])
 

@@ -26,7 +26,7 @@ def train(model, data=RECORDS, loop=descend, noise=None, reduction="mean", **con
             loop(model, optimizer, batches)
         return arrays_of(model)
 
-    return protected(noise or dp_sgd(), function, **config)
+    return protected(noise or dp_sgd(), function, arrays_of(model), **config)
 
 
 def test_each_record_is_clipped_on_its_own_and_nan_counts_as_nothing(seeded):
@@ -178,7 +178,7 @@ def test_the_model_takes_no_step_outside_the_block(when):
         return arrays_of(model)
 
     if when == "another model":
-        assert protected(dp_sgd(), function).arrays["weight"].any()
+        assert protected(dp_sgd(), function, arrays_of(model)).arrays["weight"].any()
     else:
         with pytest.raises(ConfigError, match="step without noise"):
             protected(dp_sgd(), function)

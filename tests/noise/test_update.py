@@ -6,11 +6,12 @@ import sys
 import numpy as np
 import pytest
 
+from flower_ppfl.clients.privacy import refuse_if_protected
 from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.core.protocol.outcome import Outcome
-from flower_ppfl.errors import ConfigError, DataError
+from flower_ppfl.errors import BudgetError, ConfigError, DataError
 from flower_ppfl.noise import DeviceNoise, DpSgd, UpdateNoise
-from tests.noise.helpers import TRUE_COUNT, ledger, protected
+from tests.noise.helpers import TRUE_COUNT, context, ledger, protected
 
 ZEROS = {"w": np.zeros(20_000, np.float32)}
 
@@ -98,6 +99,46 @@ def test_another_model_is_refused_and_not_charged(trained):
     with pytest.raises(DataError, match="differ from the global model's"):
         protected(update_noise(), trained.copy, ZEROS)
     assert not ledger().statements()
+
+
+def test_a_reply_may_hold_some_of_the_arrays(seeded):
+    received = {"backbone": np.ones(3), **ZEROS}
+    outcome = protected(update_noise(), lambda: {"w": np.zeros(20_000)}, received)
+    assert {name: array.dtype for name, array in outcome.arrays.items()} == {"w": np.float32}
+    assert outcome.largest_step == pytest.approx(1 + 12 * 2 * 3.730632)
+    assert not outcome.shares_noise
+    assert protected(update_noise(shared=True), ZEROS.copy, ZEROS, run=2).shares_noise
+
+
+def test_a_mask_of_minus_infinity_neither_changes_nor_spoils_the_update(seeded):
+    received = {"mask": np.array([-np.inf, 0]), "w": np.zeros(1)}
+    arrays = protected(
+        update_noise(epsilon=1e6), lambda: {**received, "w": np.ones(1)}, received
+    ).arrays
+    assert arrays["mask"][0] == -np.inf
+    assert arrays["w"] == pytest.approx([1], abs=0.006)
+
+
+def test_a_resumed_training_has_one_budget():
+    noise = update_noise(rounds=3)
+    for run in (1, 1, 2):
+        protected(noise, ZEROS.copy, ZEROS, run=run, training_id="a")
+    with pytest.raises(BudgetError, match="all 3 rounds"):
+        protected(noise, pytest.fail, ZEROS, run=2, training_id="a")
+    assert ledger().statements()[0].lifetime_epsilon == pytest.approx(1)
+    # Charged by the run, as a new training is, the same rounds would pass the budget.
+    protected(noise, ZEROS.copy, ZEROS, run=2, training_id="b")
+    assert ledger().statements()[0].lifetime_epsilon > 1.1
+
+
+def test_a_protected_node_joins_no_secure_sum():
+    refuse_if_protected(None, context())
+    with pytest.raises(BudgetError, match="secure sum"):
+        refuse_if_protected(update_noise(), context())
+    DeviceNoise(epsilon=1, delta=1e-5, bounds={"pump": [(0, 1)]}).apply([[0]], ledger=ledger())
+    for node_config in ({}, {"partition-id": 1, "ppfl-cap-update": 1}):
+        with pytest.raises(BudgetError):
+            refuse_if_protected(None, context(node_config=node_config))
 
 
 def test_variances_stay_positive_and_do_not_drift(seeded):
