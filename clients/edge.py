@@ -90,7 +90,8 @@ class EdgeClient(ClientApp):
         if factory.unprotected_test:
             records = load_dataset(storage.node_folder(context.node_config), factory, test=True)
             if len(records):
-                scores = edge_training.score(self._received_model(message), records.x, records.y)
+                model = self._received_model(message)
+                scores = edge_training.score(model, records.x, records.y, factory.classes)
                 metrics = MetricRecord({_WEIGHT: len(records), **scores})
         return Message(RecordDict({"metrics": metrics}), reply_to=message)
 

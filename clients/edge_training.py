@@ -1,6 +1,6 @@
 """The edge client's classifier training and scoring, on arrays."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 from flower_ppfl.clients.privacy import dp_sgd_round
+from flower_ppfl.errors import ConfigError
+from flower_ppfl.quality import confusion_metrics
 
 _Batch = tuple[torch.Tensor, torch.Tensor]
 _SCORING_BATCH = 4096
@@ -55,14 +57,26 @@ def train(
 
 
 @torch.no_grad()
-def score(model: nn.Module, x: NDArray[Any], y: NDArray[Any]) -> dict[str, float]:
-    """Return the model's mean loss and its accuracy."""
+def score(
+    model: nn.Module, x: NDArray[Any], y: NDArray[Any], classes: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Return the model's mean loss and its accuracy, and with ``classes`` its confusion matrix."""
     inputs, labels = _tensors(model.eval(), x, y)
     logits = torch.cat([model(batch) for batch in torch.split(inputs, _SCORING_BATCH)])
-    return {
+    guesses = logits.argmax(dim=1)
+    scores = {
         "loss": cross_entropy(logits, labels).item(),
-        "accuracy": int((logits.argmax(dim=1) == labels).sum()) / len(labels),
+        "accuracy": int((guesses == labels).sum()) / len(labels),
     }
+    if not (size := len(classes)):
+        return scores
+    if logits.shape[1] != size:
+        raise ConfigError(
+            f"The model has {logits.shape[1]} outputs, and the factory config {size} classes. "
+            "Give the model one output for each class."
+        )
+    counts = torch.bincount(labels * size + guesses, minlength=size * size).reshape(size, size)
+    return {**scores, **confusion_metrics(classes, counts.tolist())}
 
 
 class _Shuffled:
