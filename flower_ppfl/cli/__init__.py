@@ -20,7 +20,7 @@ _COMMANDS = {
     "identity": ("all", "print a node's public identity key"),
     "roster": ("all", "build a roster of identity keys for nodes to pin"),
     "ingest": ("records", "store a file of sensor readings, noised on the way in"),
-    "budget": ("noise", "show the privacy that a node has spent"),
+    "budget": ("noise", "show the privacy that a node has spent, or start its ledger"),
     "chain": ("chain", "deploy and administer the contracts"),
     "rewards": ("chain", "show balances and contributions, or pay what is owed"),
     "anchor": ("records,chain", "fix the Merkle roots of new records on the chain"),

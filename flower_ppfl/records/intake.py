@@ -33,6 +33,15 @@ class Summary:
     #: Rows or windows that do not yet fill a block, and were not released.
     held_back: int = 0
 
+    def remarks(self) -> list[str]:
+        """Say what happened, besides what was stored or held back."""
+        counts = (self.duplicates, "already stored"), (self.dropped, "dropped for missing readings")
+        return [f"{count:,} {what}" for count, what in counts if count]
+
+    def held_back_remark(self) -> str:
+        """Say what waits for its block, if anything."""
+        return f"{self.held_back:,} held back, as they fill no block." if self.held_back else ""
+
 
 class Intake:
     """Takes one stream of a device's readings. With a ``releaser``, only noised rows are stored."""
