@@ -5,7 +5,6 @@ from pathlib import Path
 
 from flower_ppfl.cli.chain_option import add_chain_option
 from flower_ppfl.core import storage
-from flower_ppfl.detection.centre import default_roster
 from flower_ppfl.report.page import find_run, render
 
 
@@ -18,15 +17,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--roster",
         type=Path,
         metavar="FILE",
-        help="names for the nodes (default: the roster of the centre on this machine, if any)",
+        help="names for the nodes (default: roster.json in $FLOWER_PPFL_HOME, and the centre's)",
     )
     add_chain_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     journal = find_run(args.run)
-    roster = args.roster or (default_roster() if default_roster().exists() else None)
-    page = render(journal, roster=roster, chain=args.chain)
+    page = render(journal, roster=args.roster, chain=args.chain)
     out = (args.out or Path(f"report-{journal.run_id}.html")).absolute()
     with storage.atomic_file(out) as file:
         file.write(page.encode())

@@ -39,9 +39,9 @@ class Earnings:
 
 @dataclass(frozen=True)
 class OnChain:
-    """Earnings and anchors by address. ``note`` names the chain, or says why there is none."""
+    """Earnings and anchors by address. ``note`` names the chain."""
 
-    note: str
+    note: str = ""
     earnings: dict[str, Earnings] = field(default_factory=dict)
     anchors: dict[str, list["Anchor"]] = field(default_factory=dict)
 
@@ -77,7 +77,7 @@ def read_chain(config: Path | None, run_id: int, addresses: list[str]) -> OnChai
             raise
         # The error itself stays out of the page, as it may quote a URL that holds a token.
         logger.info("The report has no rewards or anchors. %s", error)
-        return OnChain("No chain was set up, or it could not be reached.")
+        return OnChain()
     return OnChain(
         f"Read from {'the embedded chain' if chain.embedded else 'chain'} {chain.chain_id}.",
         earnings,

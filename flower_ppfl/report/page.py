@@ -9,6 +9,7 @@ from rich.filesize import decimal
 from flower_ppfl.core import storage
 from flower_ppfl.core.state.journal import Journal, load_journals
 from flower_ppfl.core.state.roster import read_roster
+from flower_ppfl.detection.centre import default_roster
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.report import training
 from flower_ppfl.report.holdings import local_nodes, read_chain
@@ -36,13 +37,13 @@ def render(journal: Journal, *, roster: Path | None = None, chain: Path | None =
     demo = summary if summary and summary.run_id == journal.run_id else None
     attendance = training.attendance(journal)
     nodes = local_nodes(storage.home(), {row.identity for row in attendance}, journal.run_id)
-    listed = {key.hex(): name for key, name in read_roster(roster).items()} if roster else {}
-    names = {node.identity: node.name for node in nodes} | listed
+    names = {node.identity: node.name for node in nodes} | _listed_names(roster)
     names |= {node.address: names[node.identity] for node in nodes if node.address}
 
     def name(key: str) -> str:
-        return names.get(key, f"{key[:12]}…")
+        return names.get(key, key[:8])
 
+    evaluated, quality = training.last_quality(journal)
     environment = Environment(
         loader=PackageLoader(__package__, "."),
         autoescape=True,
@@ -62,6 +63,14 @@ def render(journal: Journal, *, roster: Path | None = None, chain: Path | None =
         run=journal,
         demo=demo,
         rounds=[entry for entry in journal.rounds if entry.number],
+        quality=quality,
+        evaluated=evaluated,
+        trained=max((e.number for e in journal.rounds if e.cohort and not e.failure), default=0),
+        any_evaluation=any(
+            entry.metrics.get(source)
+            for entry in journal.rounds
+            for source in ("evaluate", "server")
+        ),
         charts=training.charts(journal, demo.starting_accuracy if demo else None),
         attendance=sorted(attendance, key=lambda row: name(row.identity)),
         steps=training.step_totals(journal),
@@ -69,3 +78,12 @@ def render(journal: Journal, *, roster: Path | None = None, chain: Path | None =
         nodes=sorted(nodes, key=lambda node: name(node.identity)),
         chain=read_chain(chain, journal.run_id, [node.address for node in nodes if node.address]),
     )
+
+
+def _listed_names(roster: Path | None) -> dict[str, str]:
+    usual = [path for path in (default_roster(), storage.home() / "roster.json") if path.exists()]
+    return {
+        key.hex(): name
+        for path in ([roster] if roster else usual)
+        for key, name in read_roster(path).items()
+    }

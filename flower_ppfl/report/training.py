@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from flower_ppfl.core.state.journal import Journal, Step
+from flower_ppfl.quality import Quality, assess, is_class_share
 from flower_ppfl.report.chart import Chart, line_chart
 
 _MAX_CHARTS = 6
@@ -32,11 +33,20 @@ class Attendance:
         return [(mark, list(same)) for mark, same in groupby(self.marks, self.marks.__getitem__)]
 
 
+def last_quality(journal: Journal) -> tuple[int, Quality | None]:
+    """Return the last round that has a confusion matrix, and what that says."""
+    for entry in reversed(journal.rounds):
+        if quality := assess(entry.metrics.get("evaluate", {})):
+            return entry.number, quality
+    return 0, None
+
+
 def charts(journal: Journal, starting_accuracy: float | None) -> list[Chart]:
     """Return a chart for each of the first few metrics, accuracy before the others."""
     series: dict[tuple[str, str], dict[int, float]] = {}
     for source, name, number, value in _scalars(journal):
-        series.setdefault((source, name), {})[number] = value
+        if not is_class_share(name):
+            series.setdefault((source, name), {})[number] = value
     if starting_accuracy is not None and ("evaluate", "accuracy") in series:
         series["evaluate", "accuracy"] = {0: starting_accuracy} | series["evaluate", "accuracy"]
     ordered = sorted(series.items(), key=lambda item: not _is_accuracy(item[0][1]))

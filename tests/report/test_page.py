@@ -23,6 +23,7 @@ from flower_ppfl.core import storage
 from flower_ppfl.core.state.identity import load_identity
 from flower_ppfl.core.state.journal import RoundEntry, load_journals
 from flower_ppfl.core.state.roster import write_roster
+from flower_ppfl.quality import confusion_metrics
 from flower_ppfl.records import Collector
 from flower_ppfl.report.chart import line_chart
 from flower_ppfl.strategies import BlindedPaillierStrategy, ContractRewards
@@ -170,13 +171,53 @@ def test_it_holds_no_key_reading_exception_or_path(show, home):
     assert len(set(re.findall("[0-9a-f]{41,}", text))) == 5
 
 
-def test_a_server_without_nodes_or_chain_says_what_it_lacks(show, home):
+def evaluated(home, classes, counts, number=3):
+    journal = load_journals(home / "server")[0]
+    journal.rounds[number].metrics["evaluate"] |= confusion_metrics(classes, counts)
+    journal.save(home / "server")
+
+
+def test_it_leads_with_each_class_beside_guessing(show, home):
+    evaluated(home, ["normal", MARKUP, "burnt"], [[57, 3, 0], [10, 30, 0], [0, 0, 0]])
+    page = show("--run", 11)
+    assert page.locator("section").first.get_attribute("id") == "quality"
+    assert page.locator("dd").all_inner_texts()[:2] == ["87.0%", "60.0%"]
+    assert rows(page, "quality") == [
+        ["normal", "60.0%", "95.0%", "100%", "25.0%", "100%"],
+        [MARKUP, "40.0%", "75.0%", "0%", "5.0%", "0%"],
+        ["burnt", "0.0%", "n/a", "n/a", "0.0%", "0%"],
+    ]
+    assert page.locator("script, img, #quality .bad").count() == 0
+    assert not [
+        title for title in page.locator("figcaption").all_text_contents() if "share" in title
+    ]
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_it_says_when_the_model_is_no_better_or_not_the_last(show, home):
+    evaluated(home, ["normal", "worn"], [[60, 0], [40, 0]], number=2)
+    assert show("--run", 11).locator("#quality .bad").all_inner_texts() == [
+        'The model is no better than always guessing "normal".',
+        "The final model, of round 3, was not evaluated.",
+    ]
+
+
+def test_nodes_go_by_the_servers_roster_then_the_centres(show, home):
+    keys = [load_identity(home / "nodes" / f"partition-{node}").public for node in range(4)]
+    write_roster(home / "roster.json", {keys[0]: "north"})
+    write_roster(home / "centre" / "roster.json", {keys[0]: "customer 17", keys[1]: "south"})
+    shutil.rmtree(home / "nodes" / "partition-3")
+    names = {row[0] for row in rows(show("--run", 11), "nodes")}
+    assert names == {"north", "south", "partition-2", keys[3].hex()[:8]}
+
+
+def test_a_server_without_nodes_or_chain_has_no_empty_sections(show, home):
     shutil.rmtree(home / "nodes")
     shutil.rmtree(home / "chain")
     page = show("--run", 11)
     assert len(rows(page, "nodes")) == 4
-    assert "not on this machine: 4 of 4" in page.inner_text("#privacy")
-    assert "No chain was set up" in page.inner_text("#rewards")
+    assert page.locator("#quality, #privacy, #rewards, #anchors").count() == 0
     assert not (home / "chain").exists()
 
 
@@ -186,7 +227,8 @@ def test_a_run_that_failed_in_its_set_up_has_a_page(show, home):
     replace(journal, run_id=13, status="failed", rounds=failed).save(home / "server")
     page = show("--run", 13)
     assert "Set-up failed: Too few nodes." in page.inner_text("#nodes")
-    assert "no metrics" in page.inner_text("#accuracy")
+    assert "No model was evaluated" in page.inner_text("header")
+    assert page.locator("#accuracy, #steps").count() == 0
 
 
 def test_a_frozen_demo_summary_is_shown_and_fits_a_phone(show, home):
