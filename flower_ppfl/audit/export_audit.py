@@ -16,10 +16,10 @@ from flower_ppfl.chain.connection import Chain, open_chain
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.core import storage
 from flower_ppfl.errors import DataError, MalformedError
-from flower_ppfl.records.delimited import DelimitedFile, Row
-from flower_ppfl.records.files import naming
 from flower_ppfl.records.names import counted, folded, quoted
-from flower_ppfl.records.times import TimeColumn
+from flower_ppfl.records.reading.delimited import DelimitedFile, Row
+from flower_ppfl.records.reading.files import naming
+from flower_ppfl.records.reading.time_column import TimeColumn
 
 _TITLE_ROWS = 20
 

@@ -7,8 +7,9 @@ from enum import Enum
 
 from flower_ppfl.audit.export_format import as_text
 from flower_ppfl.errors import DataError
-from flower_ppfl.records.numbers import parse_number
-from flower_ppfl.records.times import SECOND, TimeColumn
+from flower_ppfl.records.reading.numbers import parse_number
+from flower_ppfl.records.reading.time_column import TimeColumn
+from flower_ppfl.records.times import SECOND
 
 # A spreadsheet keeps 15 digits, and saves no fewer than 6, or 3 in scientific notation.
 MOST_DIGITS = 15

@@ -21,7 +21,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_store_options(parser)
     add("--config", type=Path, metavar="FILE", help="(default: factory.toml in the node's folder)")
     add("--test", action="store_true", help="store without noise, as the unprotected test set")
-    add("--drop-missing", action="store_true", help="leave out rows that lack a reading")
     add_read_options(parser)
 
 
@@ -37,7 +36,6 @@ def run(args: argparse.Namespace) -> int:
                     path,
                     args.device,
                     test=args.test,
-                    drop_missing=args.drop_missing,
                     options=read_options(args),
                     progress=progress,
                 )

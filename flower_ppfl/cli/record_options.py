@@ -1,15 +1,18 @@
 """Options of the subcommands that read sensor files or the record store."""
 
 import argparse
+import csv
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from datetime import datetime, tzinfo
-from zoneinfo import ZoneInfo
+from typing import get_args
 
 from flower_ppfl.cli.options import add_node_option
 from flower_ppfl.records import ReadOptions
-from flower_ppfl.records.delimited import Progress
+from flower_ppfl.records.reading.delimited import Progress
+from flower_ppfl.records.reading.options import DECIMAL_MARKS, DateOrder, time_zone
 
 
 def add_store_options(parser: argparse.ArgumentParser) -> None:
@@ -37,34 +40,36 @@ def add_range_options(parser: argparse.ArgumentParser) -> None:
 
 def add_read_options(parser: argparse.ArgumentParser, *, storing: bool = True) -> None:
     """Add the options that `read_options` collects. Some matter only for ``storing`` a file."""
-    add = parser.add_argument_group("what a file may not say about itself").add_argument
-    parser.set_defaults(signals=None, label_column=None, label=None, source=None)
+    add = parser.add_argument_group(
+        "what a file may not say about itself", "[reading] in the factory config can hold these"
+    ).add_argument
     if storing:
-        add("--signals", metavar="A,B", help="the columns to read (default: all that hold numbers)")
-        add("--label-column", metavar="NAME")
+        add(
+            "--signals",
+            type=_list,
+            metavar="A,B",
+            help="the columns to read (default: all that hold numbers)",
+        )
         add("--label", help="one label for the whole file")
         add("--source", metavar="NAME", help="the name by which a file without times is known")
+    add("--label-column", metavar="NAME")
     add("--time-column", metavar="NAME")
     add("--start", type=iso_time, metavar="TIME", help="when a file without dates begins")
     add("--timezone", type=_zone, help="of times without an offset (default: UTC)")
-    add("--date-order", choices=("dmy", "mdy", "ymd"))
-    add("--decimal", choices=("point", "comma"))
-    add("--encoding", default="utf-8-sig", help="(default: UTF-8)")
+    add("--date-order", choices=get_args(DateOrder))
+    add("--decimal", choices=DECIMAL_MARKS)
+    add("--encoding", help="(default: UTF-8)")
+    add(
+        "--drop-missing",
+        action=argparse.BooleanOptionalAction,
+        help="leave out rows that lack a reading",
+    )
 
 
 def read_options(args: argparse.Namespace) -> ReadOptions:
-    return ReadOptions(
-        signals=args.signals.split(",") if args.signals else None,
-        time_column=args.time_column,
-        label_column=args.label_column,
-        label=args.label,
-        source=args.source,
-        start=args.start,
-        timezone=args.timezone,
-        date_order=args.date_order,
-        decimal=None if args.decimal is None else "." if args.decimal == "point" else ",",
-        encoding=args.encoding,
-    )
+    """Collect the options. `Factory.read_options` adds those that the config holds."""
+    given = {field.name: getattr(args, field.name, None) for field in fields(ReadOptions)}
+    return ReadOptions(**given | {"decimal": DECIMAL_MARKS.get(args.decimal)})
 
 
 @contextmanager
@@ -87,8 +92,12 @@ def iso_time(text: str) -> datetime:
         raise argparse.ArgumentTypeError("write a time like 2025-01-31T08:00") from None
 
 
+def _list(text: str) -> list[str]:
+    return next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), [])
+
+
 def _zone(name: str) -> tzinfo:
     try:
-        return ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
-        raise argparse.ArgumentTypeError("name a zone like Europe/Berlin") from None
+        return time_zone(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -55,7 +55,7 @@ def write_fresh_readings(path: Path, source: Source) -> None:
 def dated(factory: Factory, examples: Examples, start: float, end: float) -> Readings:
     """Return records with times spread evenly between two moments, in Unix seconds."""
     labels = [factory.classes[index] for index in examples.labels]
-    return Readings(factory.inputs, examples.values, _times(start, end, len(labels)), labels)
+    return Readings(factory.input_names, examples.values, _times(start, end, len(labels)), labels)
 
 
 def _times(start: float, end: float, count: int) -> NDArray[np.datetime64]:

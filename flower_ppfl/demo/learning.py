@@ -14,7 +14,9 @@ from flower_ppfl.records import Dataset, Factory
 def network_for(factory: Factory) -> partial[FaultClassifier]:
     """Return what builds the model for a factory's records."""
     block_means = factory.device_noise is not None and factory.device_noise.block > 1
-    return partial(FaultClassifier, len(factory.inputs), len(factory.classes), jitter=block_means)
+    return partial(
+        FaultClassifier, len(factory.input_names), len(factory.classes), jitter=block_means
+    )
 
 
 def scaled(factory: Factory, examples: Examples) -> Dataset:
@@ -26,7 +28,7 @@ def pretrain(factory: Factory, examples: Examples, seed: int = 0) -> FaultClassi
     records = scaled(factory, examples)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = FaultClassifier(len(factory.inputs), len(factory.classes))
+        model = FaultClassifier(len(factory.input_names), len(factory.classes))
         edge_training.train(
             model, records.x, records.y, epochs=20, batch_size=32, learning_rate=0.02, momentum=0.9
         )

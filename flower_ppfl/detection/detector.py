@@ -43,7 +43,7 @@ def detect(
             "factory's config, in the order of the model's outputs."
         )
     if network is None:
-        network = FaultClassifier(len(factory.inputs), len(factory.classes))
+        network = FaultClassifier(len(factory.input_names), len(factory.classes))
     arrays = flower_ppfl.load_model(model)
     _load(network, arrays)
     places: list[str] = []

@@ -5,13 +5,13 @@
 """
 
 from flower_ppfl.records.collector import Collector
-from flower_ppfl.records.csv_reader import ReadOptions
 from flower_ppfl.records.dataset import Dataset, load_dataset
 from flower_ppfl.records.factory import Factory, load_factory, parse_factory
 from flower_ppfl.records.features import FEATURES, window_features
-from flower_ppfl.records.files import read_file, read_whole
 from flower_ppfl.records.inputs import Inputs, model_inputs
 from flower_ppfl.records.intake import Summary
+from flower_ppfl.records.reading.files import read_file, read_whole
+from flower_ppfl.records.reading.options import ReadOptions
 from flower_ppfl.records.readings import Readings
 from flower_ppfl.records.store import Record, Store, open_store
 

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from flower_ppfl.errors import ConfigError, DataError
-from flower_ppfl.records.csv_reader import ReadOptions
-from flower_ppfl.records.delimited import Progress
 from flower_ppfl.records.factory import Device, Factory, node_factory
-from flower_ppfl.records.files import FilePath, chunks, naming
 from flower_ppfl.records.intake import Intake, Summary
 from flower_ppfl.records.names import checked_name
+from flower_ppfl.records.reading.delimited import Progress
+from flower_ppfl.records.reading.files import FilePath, chunks, naming
+from flower_ppfl.records.reading.options import ReadOptions
 from flower_ppfl.records.readings import Readings
-from flower_ppfl.records.steps import DropMissing, Pipeline, Step, Window
+from flower_ppfl.records.steps import Pipeline, dropping_missing
 from flower_ppfl.records.store import open_store
 from flower_ppfl.records.times import microseconds
 from flower_ppfl.records.writer import Writer
@@ -93,7 +93,8 @@ class Collector:
         progress
             Called with the share of the work that is done, from 0 to 1.
         """
-        options = options or ReadOptions()
+        options = self.factory.read_options(options)
+        drop_missing = drop_missing or bool(options.drop_missing)
         if devices := self._configured(device):
             if options.signals:
                 raise ConfigError("The factory config names the signals. Leave out --signals.")
@@ -200,7 +201,7 @@ class Collector:
         ]:
             steps = [] if processed else list(device.steps)
             if drop_missing:
-                steps.insert(_after_window(steps), DropMissing())
+                steps = dropping_missing(steps)
             pipeline = (
                 Pipeline(device.outputs, steps, None)
                 if processed
@@ -231,8 +232,3 @@ def _prepared(
 
 def _waiting(intakes: Sequence[Intake]) -> int:
     return sum(len(intake.waiting) for intake in intakes if intake.waiting is not None)
-
-
-def _after_window(steps: Sequence[Step]) -> int:
-    """Dropping whole windows keeps the others in step with those of other devices."""
-    return next((n + 1 for n, step in enumerate(steps) if isinstance(step, Window)), 0)

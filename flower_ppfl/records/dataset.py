@@ -79,7 +79,7 @@ def load_dataset(
         readings += parts[0].block
     if left_out:
         logger.warning("Left out %d records without a known label or a device's part.", left_out)
-    raw = np.array(noised).reshape(-1, len(factory.inputs)) == 0
+    raw = np.array(noised).reshape(-1, len(factory.input_names)) == 0
     return Dataset(factory.scale(values, clip=raw), np.array(labels, dtype=np.int64), readings)
 
 

@@ -3,7 +3,9 @@
 import os
 import tomllib
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,9 +15,10 @@ from pydantic import Field, StrictBool, ValidationError, field_validator, model_
 
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.records.names import folded, repeated
+from flower_ppfl.records.reading.options import ReadingSettings, ReadOptions
 from flower_ppfl.records.readings import MAX_SIGNALS
 from flower_ppfl.records.settings import Count, Name, Number, Positive, Settings
-from flower_ppfl.records.steps import Step, output_names
+from flower_ppfl.records.steps import Step, describe_steps, output_names
 
 FACTORY_FILE = "factory.toml"
 _MAX_FILE = 2**22
@@ -81,6 +84,7 @@ class TrainingSettings(Settings):
     batch_size: Count = 32
     learning_rate: Positive = 0.05
     momentum: Annotated[Number, Field(ge=0, lt=1)] = 0.9
+    server_sets_rate: StrictBool = False
 
 
 class DpSgdSettings(Settings):
@@ -98,6 +102,7 @@ class Factory(Settings):
     version: Literal[1] = 1
     database: str | None = Field(default=None, repr=False)
     devices: tuple[Device, ...] = ()
+    reading: ReadingSettings = ReadingSettings()
     labels: LabelSettings = LabelSettings()
     device_noise: DeviceNoiseSettings | None = None
     test: HoldoutSettings = HoldoutSettings()
@@ -118,9 +123,41 @@ class Factory(Settings):
         return self.test.unprotected
 
     @property
-    def inputs(self) -> tuple[str, ...]:
+    def input_names(self) -> tuple[str, ...]:
         """The names of a whole record's values, in the order of the model's inputs."""
         return tuple(name for device in self.devices for name in device.outputs)
+
+    def inputs(self) -> dict[str, str]:
+        """Describe what the model's inputs and outputs mean. Factories that train together agree.
+
+        The keys are ``classes``, ``signals``, ``bounds`` and ``steps``. Names are in lower case,
+        without spacing. Which device measures a signal, and how files are read, make no difference.
+        """
+        bounds = (
+            f"{folded(name)} {f'[{pair[0] + 0.0!r}, {pair[1] + 0.0!r}]' if pair else 'none'}"
+            for device in self.devices
+            for name, pair in zip_longest(device.outputs, device.bounds)
+        )
+        signals = [(folded(name), device) for device in self.devices for name in device.signals]
+        return {
+            "classes": ", ".join(map(folded, self.classes)),
+            "signals": ", ".join(name for name, _ in signals),
+            "bounds": ", ".join(bounds),
+            "steps": "; ".join(
+                f"{name}: {describe_steps(device.steps, device.sample_rate)}"
+                for name, device in signals
+            ),
+        }
+
+    def read_options(self, given: ReadOptions | None = None) -> ReadOptions:
+        """Return the options ``given``, with the config's ``[reading]`` where they are silent."""
+        given = given or ReadOptions()
+        held = {name: value for name, value in self.reading if getattr(given, name) is None}
+        if given.label:
+            held.pop("label_column", None)
+        if given.time_format or given.time_unit:
+            held |= {"time_format": given.time_format, "time_unit": given.time_unit}
+        return replace(given, **held)
 
     def device(self, name: str) -> Device:
         """Return the device of this name."""
@@ -136,7 +173,7 @@ class Factory(Settings):
         ``clip`` says whether to clip, for all values or for each. Clipping a noised value
         would bias it.
         """
-        values = np.array(records, dtype=np.float64).reshape(-1, len(self.inputs))
+        values = np.array(records, dtype=np.float64).reshape(-1, len(self.input_names))
         clipped = np.broadcast_to(clip, values.shape)
         start = 0
         for device in self.devices:

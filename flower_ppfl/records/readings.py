@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from datetime import tzinfo
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,9 @@ from flower_ppfl.records.names import checked_name, folded, repeated
 from flower_ppfl.records.times import EARLIEST, LATEST, format_time, microseconds
 
 MAX_SIGNALS = 4096
-_PER_ROW = ("values", "times", "labels", "positions", "lines", "ends")
+_PER_ROW = ("values", "times", "labels", "positions", "lines", "ends", "doubt")
+#: A row's line has ended; it has not; it has not, and its last cell is shorter than others above.
+WHOLE, UNENDED, SHORT = range(3)
 
 
 class Readings:
@@ -61,6 +64,12 @@ class Readings:
         self.lines: NDArray[np.int64] | None = None
         #: For windows, the key of the last reading before the next window is due.
         self.ends: NDArray[np.int64] | None = None
+        #: The zone in which a file's clock times were read, unless they had offsets or were counts.
+        self.zone: tzinfo | None = None
+        #: The device that a file's device column names for these rows.
+        self.device: str | None = None
+        #: For each row, whether it may be half written: `WHOLE`, `UNENDED` or `SHORT`.
+        self.doubt = np.zeros(len(self), dtype=np.int8)
         for name, column in (("times", self.times), ("labels", self.labels)):
             if column is not None and column.shape != (len(self),):
                 raise DataError(f"{len(self)} rows came with {column.size} {name}. Give one a row.")

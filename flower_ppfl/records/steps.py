@@ -89,6 +89,29 @@ def output_names(signals: Sequence[str], steps: Sequence[Step]) -> tuple[str, ..
     return tuple(f"{signal}.{part}" for signal in signals for part in parts) or tuple(signals)
 
 
+def describe_steps(steps: Sequence[Step], sample_rate: float | None) -> str:
+    """Say what the steps do to a value. Which rows become records is left out."""
+    described = []
+    for step in steps:
+        if isinstance(step, Window):
+            described.append(
+                f"window {step.size}{f' at {sample_rate!r} Hz' if sample_rate else ''}"
+            )
+        elif isinstance(step, Features):
+            described.append(" ".join([step.step, *step.names]))
+        elif not isinstance(step, DropMissing):
+            described.append(" ".join(str(value) for _, value in step))
+    return ", ".join(described) or "none"
+
+
+def dropping_missing(steps: Sequence[Step]) -> list[Step]:
+    """Add ``drop-missing``. Dropping whole windows keeps the others in step with other devices'."""
+    place = max(
+        (n + 1 for n, s in enumerate(steps) if isinstance(s, Window | FillMissing)), default=0
+    )
+    return [*steps[:place], DropMissing(), *steps[place:]]
+
+
 class Pipeline:
     """Runs the steps over one stream of readings, keeping what an unfinished window needs."""
 

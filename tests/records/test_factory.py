@@ -13,7 +13,7 @@ DEVICE = '[devices.pump]\nsignals = ["x"]\nbounds = { x = [0, 1] }\n'
 
 def test_the_frozen_config_still_loads():
     factory = load_factory(ROOT / "tests/samples/records/factory-v1.toml")
-    assert factory.inputs == ("shake.log_rms", "shake.crest_factor", "heat")
+    assert factory.input_names == ("shake.log_rms", "shake.crest_factor", "heat")
     assert factory.devices[0].bounds == ((-2, 0), (1, 11))
     assert (factory.device_noise.block, factory.dp_sgd.rounds, factory.training.epochs) == (2, 9, 3)
     assert factory.scale([[-1, 21, 25]]).tolist() == [[0, 1, -0.5]]
@@ -21,7 +21,7 @@ def test_the_frozen_config_still_loads():
 
 def test_the_config_in_the_manual_loads():
     text = re.search(r"```toml\n(.*?)```", (ROOT / "docs/records.md").read_text(), re.DOTALL)[1]
-    assert len(parse_factory(tomllib.loads(text)).inputs) == 8
+    assert len(parse_factory(tomllib.loads(text)).input_names) == 8
 
 
 @pytest.mark.parametrize("value", ["nan", "inf", "0", "-1", "true", '"8"'])

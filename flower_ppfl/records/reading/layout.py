@@ -8,9 +8,9 @@ from itertools import takewhile
 
 from flower_ppfl.errors import DataError
 from flower_ppfl.logs import logger
-from flower_ppfl.records.delimited import Row
 from flower_ppfl.records.names import folded, listed, quoted
-from flower_ppfl.records.numbers import is_missing, is_numeric, is_switch
+from flower_ppfl.records.reading.delimited import Row
+from flower_ppfl.records.reading.numbers import is_missing, is_numeric, is_switch
 
 _TIME_NAME = re.compile(
     r"(date[/&]?)?(time|timestamp)(utc|local|iso|[mnuμ]?s|min|h)?|date|ts|t|utc"

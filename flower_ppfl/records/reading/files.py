@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from flower_ppfl.errors import DataError
-from flower_ppfl.records.csv_layout import find_layout
-from flower_ppfl.records.csv_reader import CsvReader, ReadOptions
-from flower_ppfl.records.delimited import DelimitedFile, Progress
 from flower_ppfl.records.names import checked_name, listed
+from flower_ppfl.records.reading.delimited import DelimitedFile, Progress
+from flower_ppfl.records.reading.layout import find_layout
+from flower_ppfl.records.reading.options import ReadOptions
+from flower_ppfl.records.reading.rigs import read_cwru, seu_label, seu_layout
+from flower_ppfl.records.reading.table import CsvReader
 from flower_ppfl.records.readings import Readings
-from flower_ppfl.records.rigs import read_cwru, seu_label, seu_layout
 
 FilePath = str | os.PathLike[str]
 
@@ -61,7 +62,7 @@ def chunks(
         yield _described(recording, options.source, options.label)
         return
     # Bytes that are not text matter only in a name that we keep, which is checked.
-    file = DelimitedFile(path, options.encoding, errors="surrogateescape")
+    file = DelimitedFile(path, options.encoding or "utf-8-sig", errors="surrogateescape")
     sample = list(islice(file.rows(), _SAMPLE_ROWS))
     source, label = options.source, options.label
     if layout := seu_layout(sample, options.signals):

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from flower_ppfl.errors import DataError
-from flower_ppfl.records.csv_layout import Layout
-from flower_ppfl.records.delimited import Row
+from flower_ppfl.records.reading.delimited import Row
+from flower_ppfl.records.reading.layout import Layout
 from flower_ppfl.records.readings import Readings
 
 CWRU_RATE = 12_000

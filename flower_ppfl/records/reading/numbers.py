@@ -3,12 +3,10 @@
 import math
 import re
 from collections.abc import Iterable
-from typing import Literal
 
 from flower_ppfl.errors import DataError
 from flower_ppfl.records.names import quoted
-
-DecimalMark = Literal[".", ","]
+from flower_ppfl.records.reading.options import DecimalMark
 
 _MISSING = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "null", "none"})
 _SWITCHES = {"false": 0.0, "true": 1.0}

@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import datetime, tzinfo
 from itertools import dropwhile, islice
 from typing import TypeVar
 
@@ -11,61 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flower_ppfl.errors import DataError
-from flower_ppfl.records.csv_layout import Layout, is_aside
-from flower_ppfl.records.delimited import DelimitedFile, Progress, Row
 from flower_ppfl.records.names import checked_name, folded, quoted
-from flower_ppfl.records.numbers import DecimalMark, decimal_mark, is_numeric, parse_number
+from flower_ppfl.records.reading.delimited import DelimitedFile, Progress, Row
+from flower_ppfl.records.reading.layout import Layout, is_aside
+from flower_ppfl.records.reading.numbers import decimal_mark, is_numeric, parse_number
+from flower_ppfl.records.reading.options import ReadOptions
+from flower_ppfl.records.reading.time_column import TimeColumn
 from flower_ppfl.records.readings import Readings
-from flower_ppfl.records.times import DateOrder, TimeColumn, microseconds
 
 _CHUNK_CELLS = 32_768
 # Unlike in a signal, "none" may be meant: it is a class of faults.
 _NO_LABEL = ("", "NA", "N/A", "#N/A", "NaN", "nan", "NULL")
 _T = TypeVar("_T")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReadOptions:
-    """What a file does not say about itself.
-
-    Parameters
-    ----------
-    signals
-        The columns to read; by default, all that hold numbers.
-    time_column, label_column
-        The names of these columns, if they are not recognised.
-    label
-        One label for the whole file.
-    source
-        The name by which a file without times is recognised when it comes again.
-    start
-        When a file without times, or with elapsed times, begins.
-    timezone
-        The zone of times that have no offset; by default the one in the column's name, or UTC.
-    date_order
-        ``"dmy"``, ``"mdy"`` or ``"ymd"``, where the dates themselves leave it open.
-    decimal
-        ``"."`` or ``","``, where the numbers themselves leave it open.
-    encoding
-        The text encoding.
-    """
-
-    signals: Sequence[str] | None = None
-    time_column: str | None = None
-    label_column: str | None = None
-    label: str | None = None
-    source: str | None = None
-    start: datetime | None = None
-    timezone: tzinfo | None = None
-    date_order: DateOrder | None = None
-    decimal: DecimalMark | None = None
-    encoding: str = "utf-8-sig"
-
-    @property
-    def start_time(self) -> int | None:
-        if self.start is None:
-            return None
-        return microseconds(self.start.replace(tzinfo=self.start.tzinfo or self.timezone))
 
 
 class CsvReader:
