@@ -1,11 +1,11 @@
 """Takes files and live readings into a node's store."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.records.factory import Device, Factory, node_factory
@@ -15,13 +15,8 @@ from flower_ppfl.records.reading.delimited import Progress
 from flower_ppfl.records.reading.files import FilePath, chunks, naming
 from flower_ppfl.records.reading.options import ReadOptions
 from flower_ppfl.records.readings import Readings
+from flower_ppfl.records.recorder import Recorder
 from flower_ppfl.records.steps import Pipeline, dropping_missing
-from flower_ppfl.records.store import open_store
-from flower_ppfl.records.times import microseconds
-from flower_ppfl.records.writer import Writer
-
-if TYPE_CHECKING:
-    from flower_ppfl.records.release import Releaser
 
 DEFAULT_DEVICE = "default"
 
@@ -38,20 +33,23 @@ class Collector:
         stored as they are.
     db
         A database URL, in place of the config's.
+    dry_run
+        Check and count as usual, but store nothing and charge nothing.
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], factory: Factory | None = None, db: str | None = None
+        self,
+        folder: str | os.PathLike[str],
+        factory: Factory | None = None,
+        db: str | None = None,
+        *,
+        dry_run: bool = False,
     ) -> None:
         self.factory = factory or node_factory(Path(folder))
-        self.store = open_store(folder, db, factory=self.factory, create=True)
-        self._releaser: Releaser | None = None
+        self._recorder = Recorder(folder, self.factory, db, dry_run=dry_run)
+        self.store = self._recorder.store
         self._live: dict[object, list[Intake]] = {}
         self._latest = datetime.now(UTC)
-        if settings := self.factory.device_noise:
-            from flower_ppfl.records import release
-
-            self._releaser = release.Releaser(self.factory, settings, Path(folder), self.store.id)
 
     def __enter__(self) -> Self:
         return self
@@ -100,7 +98,7 @@ class Collector:
                 raise ConfigError("The factory config names the signals. Leave out --signals.")
             names = (name for d in devices for name in (d.outputs if processed else d.signals))
             options = replace(options, signals=list(dict.fromkeys(names)))
-        passes = 2 if self._releaser and not test else 1
+        passes = 2 if self.factory.device_noise and not test else 1
         report = progress or (lambda _: None)
 
         def read(done: int, summary: Summary) -> Iterator[tuple[Intake, Readings]]:
@@ -112,16 +110,17 @@ class Collector:
             ):
                 intakes = intakes or self._intakes(device, readings, test, processed, drop_missing)
                 yield from _prepared(intakes, readings, summary)
-            summary.held_back = _waiting(intakes)
 
         summary = Summary()
         with naming(source):
             if passes == 2:
                 # Find bad rows before any noise is drawn. A database may keep traces of what it
                 # rolls back, and the corrected file would then be noised a second time.
-                for _ in read(0, Summary()):
-                    pass
-            self._write(read(passes - 1, summary), summary, test, options.start_time)
+                self._recorder.check(read(0, Summary()))
+            file = None if isinstance(source, Readings) else Path(source)
+            self._recorder.write(
+                read(passes - 1, summary), summary, test=test, options=options, file=file
+            )
             if source and summary == Summary():
                 raise DataError(
                     "no run of rows without a pause is long enough to fill a window. "
@@ -166,10 +165,11 @@ class Collector:
         if stream not in self._live:
             self._live[stream] = self._intakes(device, reading, test)
         intakes, summary = [intake.copy() for intake in self._live[stream]], Summary()
-        if prepared := list(_prepared(intakes, reading, summary)):
-            self._write(prepared, summary, test, None)
+        prepared = list(_prepared(intakes, reading, summary))
+        if self.factory.device_noise and not test:
+            self._recorder.check(prepared)
+        self._recorder.write(prepared, summary, test=test)
         self._live[stream] = intakes
-        summary.held_back = _waiting(intakes)
         return summary
 
     def _now(self) -> datetime:
@@ -199,7 +199,7 @@ class Collector:
         for device in self._configured(name) or [
             Device(name=name or DEFAULT_DEVICE, signals=readings.signals)
         ]:
-            steps = [] if processed else list(device.steps)
+            steps = [] if processed else self._recorder.steps(device, test=test)
             if drop_missing:
                 steps = dropping_missing(steps)
             pipeline = (
@@ -207,28 +207,11 @@ class Collector:
                 if processed
                 else Pipeline(device.signals, steps, device.sample_rate)
             )
-            intakes.append(Intake(self.factory, device, pipeline, None if test else self._releaser))
+            intakes.append(self._recorder.intake(device, pipeline, test=test))
         return intakes
-
-    def _write(
-        self,
-        prepared: Iterable[tuple[Intake, Readings]],
-        summary: Summary,
-        test: bool,
-        start: int | None,
-    ) -> None:
-        start = microseconds(datetime.now(UTC)) if start is None else start
-        with self.store.writing() as connection:
-            for intake, rows in prepared:
-                writer = Writer(connection, intake.device.name, test=test, start=start)
-                intake.store(rows, writer, summary)
 
 
 def _prepared(
     intakes: Sequence[Intake], readings: Readings, summary: Summary
 ) -> Iterator[tuple[Intake, Readings]]:
     return ((intake, rows) for intake in intakes for rows in intake.prepare(readings, summary))
-
-
-def _waiting(intakes: Sequence[Intake]) -> int:
-    return sum(len(intake.waiting) for intake in intakes if intake.waiting is not None)
