@@ -11,9 +11,9 @@ from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.core.protocol.outcome import Arrays, Outcome
 from flower_ppfl.errors import BudgetError, ConfigError
 from flower_ppfl.logs import logger
-from flower_ppfl.noise import Account, DpSgd, Ledger, UpdateNoise, checks
+from flower_ppfl.noise import Account, DpSgd, Ledger, NoisedRecords, UpdateNoise, checks
 from flower_ppfl.noise.caps import PREFIX
-from flower_ppfl.noise.dp_sgd import RECORD_COUNT, refuse_batch_norm
+from flower_ppfl.noise.dp_sgd import RECORD_COUNT, protecting_records, refuse_batch_norm
 from flower_ppfl.noise.reply import as_sent, forms_of
 from flower_ppfl.noise.sampling import add_gaussian
 from flower_ppfl.noise.spending import Plan
@@ -21,11 +21,12 @@ from flower_ppfl.noise.update import check_shareable, noised_model
 
 __all__ = ["DpSgd", "NoiseOption", "UpdateNoise", "protect", "refuse_if_protected"]
 
-Noise = UpdateNoise | DpSgd | None
+Noise = UpdateNoise | DpSgd | NoisedRecords | None
 NoiseOption = Noise | Callable[[Context], Noise]
 """The mod's ``noise``: the settings, or a function that makes them, say from run config."""
 
 _DATA_SIZE_KEY = "ppfl-data-size"
+_PUBLIC_EVALUATION_KEY = "ppfl-public-evaluation"
 
 
 @dataclass
@@ -71,8 +72,9 @@ def resolve(noise: NoiseOption, context: Context) -> Noise:
     settings = noise(context) if callable(noise) else noise
     if not isinstance(settings, Noise):
         raise ConfigError(
-            f"noise is a {type(settings).__name__}. Give UpdateNoise, DpSgd, or a function of the "
-            "Context that returns one. Device noise belongs where records are collected."
+            f"noise is a {type(settings).__name__}. Give UpdateNoise, DpSgd, NoisedRecords, or a "
+            "function of the Context that returns one. Device noise belongs where records are "
+            "collected."
         )
     return settings
 
@@ -92,20 +94,14 @@ def protect(
     One budget covers the training, however many runs resume it.
     """
     settings = resolve(noise, context)
-    if settings is None or not training:
+    if not (training and isinstance(settings, UpdateNoise | DpSgd)):
         received = {}  # Only noise needs the model, and the app is about to make its own copy.
     ledger = Ledger.of_node(context.node_config)
     _require_capped_noise(settings, ledger)
-    if settings is None:
-        return run()
     if not training:
-        if settings.public_evaluation:
-            return run()
-        logger.info(
-            "Evaluation is skipped, as its metrics would leave without noise. If its data needs "
-            "no protection, set public_evaluation=True in the noise settings."
-        )
-        return Outcome(weight=1, data_size=0, arrays={}, metrics={})
+        return _evaluate(run, settings, ledger, context)
+    if not isinstance(settings, UpdateNoise | DpSgd):
+        return run()
     declared = context.node_config.get(_DATA_SIZE_KEY, settings.public_size)
     public_size = checks.public_size(declared, _DATA_SIZE_KEY)
     run_name = training_id or str(context.run_id)
@@ -137,11 +133,36 @@ def refuse_if_protected(noise: NoiseOption, context: Context) -> None:
         )
 
 
+def _evaluate(
+    run: Callable[[], Outcome], settings: Noise, ledger: Ledger, context: Context
+) -> Outcome:
+    def is_public() -> bool:
+        if (declared := context.node_config.get(_PUBLIC_EVALUATION_KEY)) is not None:
+            return checks.flag(_PUBLIC_EVALUATION_KEY, declared)
+        if settings:
+            return settings.public_evaluation
+        return True
+
+    if is_public():
+        outcome = run()
+        if is_public():  # The function may have been the first to noise the node's records.
+            return outcome
+    logger.info(
+        "Evaluation is skipped, as its metrics would leave without noise. If its data needs no "
+        "protection, set public_evaluation=True in the mod's noise (for device noise, give it "
+        "NoisedRecords), or %s=true in node config.",
+        _PUBLIC_EVALUATION_KEY,
+    )
+    return Outcome(weight=1, data_size=0, arrays={}, metrics={})
+
+
 def _require_capped_noise(settings: Noise, ledger: Ledger) -> None:
     """A cap would mean nothing if a run could avoid it by adding no noise, or another kind."""
     capped = sorted(ledger.caps().epsilons.keys() - {Account.DEVICE})
     used = Account.UPDATE if isinstance(settings, UpdateNoise) else Account.DP_SGD
-    if capped and (settings is None or used not in capped):
+    # Records may have been noised before the ledger knew of the cap, or in overlapping windows.
+    ledger.check_cap(Account.DEVICE)
+    if capped and (not isinstance(settings, UpdateNoise | DpSgd) or used not in capped):
         raise BudgetError(
             f"This node's operator set {' and '.join(PREFIX + account for account in capped)}, so "
             f"it joins only runs with {' or '.join(capped)} noise. Set the mod's noise option."
@@ -169,12 +190,13 @@ def _run_dp_sgd(run: Callable[[], Outcome], current: DpSgdRound) -> tuple[float,
     from flower_ppfl.clients.dp_sgd import no_plain_steps  # It loads PyTorch and Opacus.
 
     current.ledger.check_round(Account.DP_SGD, current.run, current.plan)
-    token = dp_sgd_round.set(current)
+    token, protecting = dp_sgd_round.set(current), protecting_records.set(True)
     try:
         with no_plain_steps(current):
             arrays = run().arrays
     finally:
         dp_sgd_round.reset(token)
+        protecting_records.reset(protecting)
     if current.size is None:
         raise ConfigError(
             "The mod is set to DP-SGD, but the train function did not use it, so its model stays "

@@ -14,9 +14,16 @@ from flower_ppfl.noise import Account, Ledger, Statement
 def configure(parser: argparse.ArgumentParser) -> None:
     add_node_option(parser)
     parser.add_argument("--json", action="store_true", help="print the charged accounts as JSON")
+    parser.add_argument(
+        "--start",
+        action="store_true",
+        help="confirm that the node has lost no earlier ledger; a node with a cap needs this once",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.start:
+        Ledger(args.node).start()
     if not args.node.is_dir():
         # "Nothing spent" would be a false comfort for a mistyped path.
         nodes = sorted(str(path) for path in (storage.home() / "nodes").glob("*"))
@@ -33,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"Privacy spent by the node at {args.node}")
     for account in Account:
         rows = {"protects": account.protects, "but not": account.exposes}
+        rows["epsilon for"] = account.neighbours
         rows |= _spending(statements[account]) if account in statements else {"spent": "nothing"}
         if account in caps.epsilons:
             rows["cap"] = f"epsilon {caps.epsilons[account]:g} at delta {caps.delta:g}"
@@ -45,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _spending(statement: Statement) -> dict[str, str]:
-    unit = "data set" if statement.account is Account.DEVICE else "run"
+    unit = "data set" if statement.account is Account.DEVICE else "training"
     rounds = f", {statement.rounds_used} of {statement.rounds} rounds" if statement.rounds else ""
     rows = {
         f"last {unit}": f"epsilon {_rounded_up(statement.run_epsilon)} of "
@@ -54,6 +62,13 @@ def _spending(statement: Statement) -> dict[str, str]:
         "lifetime": f"epsilon {_rounded_up(statement.lifetime_epsilon)} at delta "
         f"{statement.lifetime_delta:g}, over {statement.runs} {unit}{'s' * (statement.runs != 1)}",
     }
+    if statement.account is Account.DP_SGD:
+        rows["if replaced"] = (
+            f"epsilon {_rounded_up(statement.run_replacement_epsilon)} in the last training, and "
+            f"{_rounded_up(statement.lifetime_replacement_epsilon)} in the lifetime"
+        )
+    if statement.overlap > 1:
+        rows["overlap"] = f"these figures cover the {statement.overlap} windows that hold a reading"
     if statement.shared_noise:
         rows["assumes"] = "that other nodes added their shares of the noise"
     return rows

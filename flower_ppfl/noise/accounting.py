@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
 from typing import Self
 
@@ -13,6 +13,8 @@ import gmpy2
 _MARGIN = 1 + 1e-9
 # Below this multiplier a sampled release's losses overflow float64, and sampling earns no credit.
 _LEAST_SAMPLED_MULTIPLIER = 0.06
+# Nor does it for more records than this at once, which would take long to work out.
+_LARGEST_GROUP = 128
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Gaussian:
     """The noise's standard deviation over the release's L2 sensitivity."""
     count: int = 1
     sample_rate: float = 1.0
+    removed: int = 1
+    """How many records one data set has that its neighbour lacks."""
+    added: int = 0
+    """How many the neighbour has in their place."""
 
     def times(self, repeats: int) -> Self:
         return replace(self, count=self.count * repeats)
@@ -48,20 +54,21 @@ def sampled_multiplier(
 
 def epsilon_spent(releases: Iterable[Gaussian], delta: float) -> float:
     """Return the epsilon of all the releases together."""
-    counts: Counter[tuple[float, float]] = Counter()
+    counts: Counter[Gaussian] = Counter()
     for release in releases:
-        counts[release.multiplier, release.sample_rate] += release.count
-    merged = [Gaussian(multiplier, n, rate) for (multiplier, rate), n in sorted((+counts).items())]
+        counts[replace(release, count=1)] += release.count
+    merged = sorted((release.times(n) for release, n in (+counts).items()), key=astuple)
     if not merged:
         return 0.0
     if any(release.sample_rate < 1 for release in merged) and all(
-        release.multiplier >= _LEAST_SAMPLED_MULTIPLIER for release in merged
+        release.multiplier >= _LEAST_SAMPLED_MULTIPLIER and release.removed <= _LARGEST_GROUP
+        for release in merged
     ):
         from flower_ppfl.noise.loss_distribution import composed_epsilon  # It loads SciPy.
 
         return composed_epsilon(merged, delta)
     # Gaussian releases compose into exactly one Gaussian release (Dong, Roth and Su 2022).
-    shift = math.sqrt(sum(release.count / release.multiplier**2 for release in merged))
+    shift = math.sqrt(sum(r.count * ((r.removed + r.added) / r.multiplier) ** 2 for r in merged))
     if _delta(0, shift) <= delta:
         return 0.0
     return _least(lambda epsilon: _delta(epsilon, shift) <= delta, 1e-12)

@@ -206,6 +206,22 @@ class DeviceNoise:
         return self._multiplier(device) * math.sqrt(len(self.bounds[device])) / self.block
 
 
+@dataclass(frozen=True, kw_only=True)
+class NoisedRecords:
+    """Tell the mod that the app trains on records with device noise. The mod adds none itself.
+
+    Parameters
+    ----------
+    public_evaluation : bool (default: False)
+        Declare that the evaluate function reads no raw protected data. Otherwise it is not called.
+    """
+
+    public_evaluation: bool = False
+
+    def __post_init__(self) -> None:
+        checks.flag("public_evaluation", self.public_evaluation)
+
+
 def _checked_bounds(bounds: Mapping[str, Bounds]) -> dict[str, Bounds]:
     if not isinstance(bounds, Mapping) or not bounds:
         raise ConfigError('bounds must name each device, as in {"pump": [(0, 10), (-1, 1)]}.')

@@ -1,16 +1,20 @@
 """The settings and the budget of DP-SGD. The training itself is in clients/dp_sgd.py."""
 
 from collections.abc import Collection
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import flower_ppfl.noise.checks as checks
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.noise.accounting import Gaussian, gaussian_multiplier, sampled_multiplier
-from flower_ppfl.noise.spending import Plan
+from flower_ppfl.noise.spending import Account, Entry, Plan, total_epsilon
 
 RECORD_COUNT = "record count"
 # Ten times the noise of a release that took the whole budget, so about 1% of the budget.
 _COUNT_NOISE = 10
+
+protecting_records = ContextVar("protecting_records", default=False)
+"""True while a train function runs under DP-SGD, when no two records may share a reading."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +26,7 @@ class DpSgd:
     Parameters
     ----------
     epsilon, delta : float
-        The budget of the whole run.
+        The budget of the whole training, for adding or removing one record.
     rounds : int
         The number of rounds that the budget covers. The node declines to train after that.
     epochs : int (default: 1)
@@ -74,6 +78,12 @@ class DpSgd:
     def steps_per_epoch(self) -> int:
         """The number of batches in one pass."""
         return round(1 / self.sample_rate)
+
+    def replacement_epsilon(self) -> float:
+        """Return the whole training's epsilon for replacing a record, as device noise's is."""
+        plan = self.plan(count_records=self.public_size is None)
+        spent = Entry(Account.DP_SGD, "", plan, self.rounds, "")
+        return total_epsilon([spent], self.delta, replacing=True)
 
     def plan(self, *, count_records: bool) -> Plan:
         """Return what the ledger is to charge, with or without a noised count of the records."""

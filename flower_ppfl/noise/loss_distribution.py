@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import ndtr
+from scipy.special import ndtr, xlog1py, xlogy
 
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.noise.accounting import Gaussian
@@ -21,6 +21,18 @@ Floats = NDArray[np.float64]
 _REACH = 12  # Standard deviations; the mass beyond them, 2e-33, vanishes in the rounding allowance.
 _POINTS_PER_DEVIATION = 20
 _MAX_POINTS = 2**16
+_CELLS = 2**14
+
+
+class _Cells(NamedTuple):
+    """One step's outputs in narrow ranges, in the order of their privacy loss."""
+
+    edges: Floats
+    """The loss at the ends of the ranges."""
+    own: Floats
+    """The chance of each range under one data set."""
+    other: Floats
+    """Its chance under the neighbour."""
 
 
 class _Losses(NamedTuple):
@@ -32,7 +44,7 @@ class _Losses(NamedTuple):
 
 
 def composed_epsilon(releases: Sequence[Gaussian], delta: float) -> float:
-    """Return the epsilon of the releases, for the worse of adding and removing a record."""
+    """Return the epsilon of the releases, for the worse order of the two neighbours."""
     steps = sum(release.count for release in releases)
     rounding = 1e-15 * (steps + 100)
     if delta < 2 * rounding:
@@ -40,40 +52,64 @@ def composed_epsilon(releases: Sequence[Gaussian], delta: float) -> float:
             f"A delta of {delta:g} is too small to account for over {steps:,} steps. "
             f"Raise it above {2 * rounding:.1e}, or take fewer steps."
         )
-    deviation = math.sqrt(sum(release.count * _variance(release) for release in releases))
+    removing = [_cells(r.multiplier, r.sample_rate, r.removed, r.added) for r in releases]
+    adding = [_Cells(-edges[::-1], other[::-1], own[::-1]) for edges, own, other in removing]
+    counts = [release.count for release in releases]
+    return max(_one_way(side, counts, delta - rounding) for side in (removing, adding))
+
+
+def _one_way(releases: Sequence[_Cells], counts: Sequence[int], delta: float) -> float:
+    variance = sum(n * _variance(cells) for cells, n in zip(releases, counts, strict=True))
     spacing = max(
-        deviation / math.sqrt(steps) / _POINTS_PER_DEVIATION,
-        *(float(np.ptp(_loss_range(release))) / _MAX_POINTS for release in releases),
+        math.sqrt(variance / sum(counts)) / _POINTS_PER_DEVIATION,
+        *(float(np.ptp(cells.edges)) / _MAX_POINTS for cells in releases),
     )
-    removing = [_discretise(release, spacing) for release in releases]
-    adding = [_Losses(-k, masses * np.exp(-k * spacing), n) for k, masses, n in removing]
-    return max(_epsilon(side, spacing, deviation, delta - rounding) for side in (removing, adding))
+    parts = [_discretise(cells, spacing, n) for cells, n in zip(releases, counts, strict=True)]
+    return _epsilon(parts, spacing, math.sqrt(variance + sum(counts) * spacing**2 / 4), delta)
 
 
-def _variance(release: Gaussian) -> float:
-    """A rough variance of one step's loss. It sets the grid, so only tightness depends on it."""
-    squared_shift = release.multiplier**-2
-    return min(release.sample_rate**2 * math.expm1(squared_shift), squared_shift)
+def _variance(cells: _Cells) -> float:
+    """The variance of one step's loss. It sets the grid, so only tightness depends on it."""
+    losses = (cells.edges[1:] + cells.edges[:-1]) / 2
+    return float((cells.own * (losses - (cells.own * losses).sum()) ** 2).sum())
 
 
-def _loss_range(release: Gaussian) -> Floats:
-    shift, rate = 1 / release.multiplier, release.sample_rate
-    outputs = np.array([-_REACH, shift + _REACH])
-    return np.asarray(np.log(1 - rate + rate * np.exp(shift * outputs - shift**2 / 2)))
+def _cells(multiplier: float, rate: float, removed: int, added: int) -> _Cells:
+    """The worst case: each sampled record pulls by the clip norm, and its stand-in the other way.
+
+    See Schuchardt et al. 2024, "Unified Mechanism-Specific Amplification by Subsampling".
+    """
+    outputs = np.linspace(-added / multiplier - _REACH, removed / multiplier + _REACH, _CELLS + 1)
+    own, own_density = _mixture(outputs, removed, rate, 1 / multiplier)
+    other, other_density = _mixture(outputs, added, rate, -1 / multiplier)
+    return _Cells(own_density - other_density, own, other)
 
 
-def _discretise(release: Gaussian, spacing: float) -> _Losses:
-    shift, rate = 1 / release.multiplier, release.sample_rate
-    low, high = _loss_range(release) / spacing
-    points = np.arange(math.floor(low), math.ceil(high) + 1)
-    ratios = np.exp(points * spacing)
+def _mixture(outputs: Floats, records: int, rate: float, shift: float) -> tuple[Floats, Floats]:
+    """Return the masses between the outputs, and the log density over that of the noise alone."""
+    masses, density = np.zeros(len(outputs) - 1), np.full(len(outputs), -np.inf)
+    for drawn in range(records + 1):
+        log_chance = (
+            math.log(math.comb(records, drawn))
+            + xlogy(drawn, rate)
+            + xlog1py(records - drawn, -rate)
+        )
+        mean = drawn * shift
+        masses += math.exp(log_chance) * _between(outputs - mean)
+        density = np.logaddexp(density, log_chance + mean * outputs - mean**2 / 2)
+    return masses, density
+
+
+def _discretise(cells: _Cells, spacing: float, repeats: int) -> _Losses:
+    low = np.floor(cells.edges[:-1] / spacing).astype(np.int64)
+    high = np.maximum(np.ceil(cells.edges[1:] / spacing).astype(np.int64), low + 1)
+    # Split each cell between the points around it so that it keeps its mass under both data sets.
     with np.errstate(divide="ignore"):
-        outputs = np.log(np.maximum(ratios - (1 - rate), 0) / rate) / shift + shift / 2
-    absent = _between(outputs)
-    present = (1 - rate) * absent + rate * _between(outputs - shift)
-    # Split each cell between its two ends so that it keeps its mass under both data sets.
-    upper = np.clip((present - absent * ratios[:-1]) / -math.expm1(-spacing), 0, present)
-    return _Losses(points, np.append(present - upper, 0) + np.append(0, upper), release.count)
+        at_low = np.exp(np.log(cells.other) + low * spacing)
+    upper = np.clip((cells.own - at_low) / -np.expm1((low - high) * spacing), 0, cells.own)
+    first = low.min()
+    masses = np.bincount(np.append(low, high) - first, np.append(cells.own - upper, upper))
+    return _Losses(first + np.arange(len(masses)), masses.astype(np.float64), repeats)
 
 
 def _between(edges: Floats) -> Floats:

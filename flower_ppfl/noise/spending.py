@@ -1,7 +1,8 @@
 """What a ledger records, and the epsilon that it comes to."""
 
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from flower_ppfl.noise.accounting import Gaussian, epsilon_spent
@@ -21,6 +22,15 @@ class Account(StrEnum):
             Account.DEVICE: "each record's readings, from everyone who sees the noised records",
             Account.DP_SGD: "each training record, from everyone outside the node",
             Account.UPDATE: "the node's whole data set, from everyone outside the node",
+        }[self]
+
+    @property
+    def neighbours(self) -> str:
+        """The change that this account's epsilon bounds."""
+        return {
+            Account.DEVICE: "replacing one record's readings",
+            Account.DP_SGD: "adding or removing one record",
+            Account.UPDATE: "replacing the node's whole data set",
         }[self]
 
     @property
@@ -51,7 +61,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Entry:
-    """What one run, or one data set of noised records, has spent of its plan."""
+    """What one training, or one data set of noised records, has spent of its plan."""
 
     account: Account
     name: str
@@ -60,14 +70,32 @@ class Entry:
     charged_at: str
     noised_count: float | None = None
     """DP-SGD's estimate of the number of records, kept so that it is paid for once."""
+    overlap: int = 1
+    """The most records that hold one reading. Epsilon is for all of them together."""
+    block: int = 1
+    """Under device noise with overlap, how many of those records one released mean may hold."""
+    may_overlap: bool = False
+    """Whether it is from before DP-SGD thinned out a store's overlapping windows."""
 
-    def releases(self) -> list[Gaussian]:
+    def releases(self, *, replacing: bool = False) -> list[Gaussian]:
+        once = list(self.plan.once.values())
+        if self.account is Account.DEVICE:
+            # Records in one block move its mean together, and other blocks are further releases.
+            moved = math.sqrt(self.overlap * min(self.overlap, self.block))
+            return [replace(release, multiplier=release.multiplier / moved) for release in once]
         repeated = [self.plan.each_round.times(self.rounds_used)] if self.plan.each_round else []
-        return [*repeated, *self.plan.once.values()]
+        if self.account is Account.DP_SGD and replacing:
+            # Replacing records leaves their count, the only other release, as it was.
+            return [replace(r, removed=self.overlap, added=self.overlap) for r in repeated]
+        return [replace(release, removed=self.overlap) for release in (*repeated, *once)]
 
 
-def total_epsilon(entries: Iterable[Entry], delta: float) -> float:
-    """Return the epsilon of the entries together, as if they all touched the same records."""
+def total_epsilon(entries: Iterable[Entry], delta: float, *, replacing: bool = False) -> float:
+    """Return the epsilon of the entries together, as if they all touched the same records.
+
+    ``replacing`` gives DP-SGD's for replacing a record. The other accounts' are for that anyway.
+    """
     entries = list(entries)
-    gaussian = epsilon_spent((release for entry in entries for release in entry.releases()), delta)
-    return gaussian + sum(sum(entry.plan.labels.values()) for entry in entries)
+    releases = (release for entry in entries for release in entry.releases(replacing=replacing))
+    labels = sum(entry.overlap * sum(entry.plan.labels.values()) for entry in entries)
+    return epsilon_spent(releases, delta) + labels

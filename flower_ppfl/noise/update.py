@@ -27,7 +27,7 @@ class UpdateNoise:
     Parameters
     ----------
     epsilon, delta : float
-        The budget of the whole run.
+        The budget of the whole training, for replacing the node's data set.
     clip_norm : float
         The most that a round may move the model, as an L2 norm over all its float arrays.
     rounds : int

@@ -50,6 +50,26 @@ def test_composition_agrees_with_dp_accounting(releases, expected):
     assert expected <= epsilon_spent([Gaussian(*r) for r in releases], 1e-5) <= expected * 1.001
 
 
+@pytest.mark.parametrize(
+    ("release", "expected"),
+    [
+        # Its REPLACE_ONE relation, and its mixture of Gaussians for three records at once.
+        (Gaussian(1.65982, 600, 0.1, added=1), 16.161382),
+        (Gaussian(3.4, 120, 0.5, added=1), 18.044125),
+        (Gaussian(0.8, 5000, 0.004, added=1), 3.651201),
+        (Gaussian(1.65982, 600, 0.1, removed=3), 32.945161),
+    ],
+)
+def test_other_neighbours_agree_with_dp_accounting(release, expected):
+    assert epsilon_spent([release], 1e-5) == pytest.approx(expected, rel=0.001)
+
+
+@pytest.mark.parametrize("added", [0, 1])
+def test_epsilon_rises_with_the_records_that_hold_a_reading(added):
+    groups = [Gaussian(1.66, 600, 0.1, n, n * added) for n in (1, 5, 56, 128, 1024)]
+    assert (np.diff([epsilon_spent([group], 1e-5) for group in groups]) > 0).all()
+
+
 @pytest.mark.filterwarnings("ignore:divide by zero", "ignore:Optimal order")
 @pytest.mark.parametrize("epsilon", [0.1, 1, 8, 50])
 def test_a_whole_dp_sgd_plan_agrees_with_opacus(epsilon):

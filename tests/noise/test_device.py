@@ -110,6 +110,7 @@ def test_a_data_set_is_charged_once_at_its_weakest_and_data_sets_add_up():
 
 
 def test_the_cap_from_node_config_binds_tools_that_see_none():
+    ledger().start()
     Ledger.of_node({"ppfl-cap-device": 8})
     opened()
     with pytest.raises(BudgetError, match="ppfl-cap-device"):

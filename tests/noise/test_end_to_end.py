@@ -13,7 +13,7 @@ from flower_ppfl.clients import BlindedPaillierMod, DpSgd, UpdateNoise, private_
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.noise import DeviceNoise, Ledger
 from tests.grid import MemoryGrid
-from tests.noise.federation import Watching, federate, statements
+from tests.noise.federation import Watching, federate, node_folder, statements
 
 COUNT = 123
 
@@ -112,6 +112,7 @@ def test_device_noise_in_an_app_is_drawn_and_charged_once():
 def test_a_restarted_node_keeps_its_spending_and_declines_at_its_cap(caplog):
     noise = UpdateNoise(epsilon=4, delta=1e-5, clip_norm=1, rounds=5)
     grid = MemoryGrid(app_with(noise, plain_fit), [{"ppfl-cap-update": 3.6}, {}, {}, {}])
+    Ledger(node_folder(0)).start()
     inner, spent = Watching(fraction_evaluate=0), []
 
     def after_round(server_round, _):
