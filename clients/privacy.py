@@ -2,22 +2,25 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from flwr.app import Context
 
-from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.core.protocol.outcome import Arrays, Outcome
 from flower_ppfl.errors import BudgetError, ConfigError
 from flower_ppfl.logs import logger
 from flower_ppfl.noise import Account, DpSgd, Ledger, NoisedRecords, UpdateNoise, checks
 from flower_ppfl.noise.caps import PREFIX
-from flower_ppfl.noise.dp_sgd import RECORD_COUNT, protecting_records, refuse_batch_norm
+from flower_ppfl.noise.dp_sgd import RECORD_COUNT, protecting_records
 from flower_ppfl.noise.reply import as_sent, forms_of
 from flower_ppfl.noise.sampling import add_gaussian
 from flower_ppfl.noise.spending import Plan
 from flower_ppfl.noise.update import check_shareable, noised_model
+
+if TYPE_CHECKING:
+    from flower_ppfl.clients.dp_sgd_guards import Guard
 
 __all__ = ["DpSgd", "NoiseOption", "UpdateNoise", "protect", "refuse_if_protected"]
 
@@ -38,12 +41,16 @@ class DpSgdRound:
     ledger: Ledger
     run: str
     public_size: int | None
+    guard: "Guard"
     size: float | None = None
     """The number of records as others may know it. It is set once the round is charged."""
-    parameters: set[object] = field(default_factory=set)
-    """Those of each model that entered `private_batches`."""
-    optimizers: set[object] = field(default_factory=set)
-    """Those whose steps are being noised just now."""
+
+    @property
+    def largest_size(self) -> float:
+        """A public figure that the number of records is unlikely to pass."""
+        assert self.size
+        count = self.plan.once.get(RECORD_COUNT)
+        return self.size + (5 * count.multiplier if count else 0)
 
     @property
     def multiplier(self) -> float:
@@ -114,13 +121,17 @@ def protect(
             largest_step=settings.largest_step(min_cohort),
             shares_noise=settings.plan(min_cohort).shared_over > 1,
         )
-    means, variances = Layout.of(received).running_statistics()
-    refuse_batch_norm(means | variances)
+    from flower_ppfl.clients.dp_sgd_guards import Guard  # It loads PyTorch.
+
+    plan = settings.plan(count_records=public_size is None)
+    ledger.check_round(Account.DP_SGD, run_name, plan)
+    current = DpSgdRound(settings, plan, ledger, run_name, public_size, Guard(received))
     sent = forms_of(received)
     del received
-    plan = settings.plan(count_records=public_size is None)
-    weight, arrays = _run_dp_sgd(run, DpSgdRound(settings, plan, ledger, run_name, public_size))
-    return Outcome(weight, data_size=public_size or 1, arrays=as_sent(sent, arrays), metrics={})
+    weight, trained = _run_dp_sgd(run, current)
+    arrays = as_sent(sent, trained)
+    current.guard.check_reply(arrays)
+    return Outcome(weight=weight, data_size=public_size or 1, arrays=arrays, metrics={})
 
 
 def refuse_if_protected(noise: NoiseOption, context: Context) -> None:
@@ -187,12 +198,9 @@ def _noise_update(
 
 
 def _run_dp_sgd(run: Callable[[], Outcome], current: DpSgdRound) -> tuple[float, Arrays]:
-    from flower_ppfl.clients.dp_sgd import no_plain_steps  # It loads PyTorch and Opacus.
-
-    current.ledger.check_round(Account.DP_SGD, current.run, current.plan)
     token, protecting = dp_sgd_round.set(current), protecting_records.set(True)
     try:
-        with no_plain_steps(current):
+        with current.guard.watching():
             arrays = run().arrays
     finally:
         dp_sgd_round.reset(token)

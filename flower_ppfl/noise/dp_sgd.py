@@ -1,6 +1,5 @@
 """The settings and the budget of DP-SGD. The training itself is in clients/dp_sgd.py."""
 
-from collections.abc import Collection
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -95,13 +94,3 @@ class DpSgd:
         )
         each_round = Gaussian(multiplier, steps, self.sample_rate)
         return Plan(self.epsilon, self.delta, self.rounds, each_round, once)
-
-
-def refuse_batch_norm(names: Collection[str]) -> None:
-    """Refuse a model that has these batch normalisation layers or arrays, if there are any."""
-    if names:
-        raise ConfigError(
-            f"DP-SGD cannot train BatchNorm, which mixes records: {', '.join(sorted(names))}. "
-            "Replace it with GroupNorm, on the server and the nodes alike, before you make the "
-            "optimizer. opacus.validators.ModuleValidator.fix(model) returns such a model."
-        )

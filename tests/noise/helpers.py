@@ -34,8 +34,12 @@ def protected(
     )
 
 
+def as_array(tensor):
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy().copy()
+
+
 def arrays_of(model):
-    return {name: tensor.numpy().copy() for name, tensor in model.state_dict().items()}
+    return {name: as_array(tensor) for name, tensor in model.state_dict().items()}
 
 
 def linear(inputs):

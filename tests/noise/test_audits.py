@@ -11,7 +11,7 @@ from opacus.accountants.analysis.gdp import eps_from_mu
 from scipy import stats
 from torch.utils.data import TensorDataset
 
-from flower_ppfl.clients import dp_sgd
+from flower_ppfl.clients import dp_sgd, dp_sgd_step
 from flower_ppfl.noise import DeviceNoise, DpSgd, UpdateNoise, release, update
 from tests.noise.helpers import arrays_of, descend, ledger, linear, protected
 
@@ -70,7 +70,7 @@ MECHANISMS = {
     # OpenDP takes no seed, so this audit has more trials in its place.
     "device": (device_scores, release, "_add_discrete_gaussian"),
     "update": (update_scores, update, "add_gaussian"),
-    "dp-sgd": (dp_sgd_scores, dp_sgd, "add_gaussian"),
+    "dp-sgd": (dp_sgd_scores, dp_sgd_step, "add_gaussian"),
 }
 
 

@@ -13,6 +13,7 @@ from flower_ppfl.noise import DpSgd
 from tests.noise.helpers import arrays_of, descend, ledger, linear, protected
 
 RECORDS = TensorDataset(torch.ones(6, 2))
+VARIED = TensorDataset(torch.arange(12.0).view(6, 2))
 
 
 def dp_sgd(**settings):
@@ -142,6 +143,12 @@ def step_by_hand(model, _, batches):
     model.weight.data -= model.weight.grad
 
 
+def around_the_noise(model, optimizer, batches):
+    for (x,) in batches:
+        model(x).mean().backward()
+        torch.optim.SGD.step(optimizer)
+
+
 def an_epoch_too_many(*arguments):
     descend(*arguments), descend(*arguments)
 
@@ -154,6 +161,7 @@ def an_epoch_too_many(*arguments):
         (with_closure, ConfigError, "no closure"),
         (accumulating, ConfigError, "add up gradients"),
         (own_optimizer, ConfigError, "another optimizer"),
+        (around_the_noise, ConfigError, "backward pass had no step"),
         (step_by_hand, ConfigError, "backward pass had no step"),
         (records_split_into_rows, ConfigError, "one gradient for each record"),
         (an_epoch_too_many, BudgetError, "covers 1 epochs"),
@@ -185,35 +193,80 @@ def test_the_model_takes_no_step_outside_the_block(when):
 
 
 class Remembering(nn.Module):
-    def __init__(self):
+    def __init__(self, persistent=True, used=False):
         super().__init__()
-        self.register_buffer("seen", torch.zeros(2))
+        self.register_buffer("seen", torch.zeros(2), persistent)
+        self.used = used
 
     def forward(self, x):
-        self.seen = x.mean(dim=0)
-        return x
+        earlier, self.seen = self.seen, x.mean(dim=0)
+        return x - earlier * self.used
+
+
+class Centring(nn.Module):
+    def forward(self, x):
+        return x - x.mean(dim=0)
 
 
 @pytest.mark.parametrize(
     ("layer", "data", "message"),
     [
-        (nn.BatchNorm1d(2), RECORDS, "BatchNorm.*: 0.*ModuleValidator.fix"),
-        (nn.BatchNorm1d(2, affine=False, track_running_stats=False), RECORDS, "BatchNorm"),
+        (nn.BatchNorm1d(2), RECORDS, "layer '0'. BatchNorm.*ModuleValidator.fix"),
+        (nn.BatchNorm1d(2).requires_grad_(False), RECORDS, "statistics of its batch"),
+        (nn.BatchNorm1d(2, affine=False, track_running_stats=False).eval(), RECORDS, "mixes"),
         (nn.LSTM(2, 2), RECORDS, "DPLSTM"),
-        (nn.Linear(2, 2).half(), RECORDS, "float32"),
-        (Remembering(), RECORDS, "buffer '0.seen'"),
+        (Centring(), VARIED, "depends on the other records"),
+        (Remembering(), RECORDS, "changed the buffer '0.seen'"),
+        (Remembering(), VARIED, "array '0.seen' has changed"),
+        (Remembering(persistent=False, used=True), VARIED, "or of an earlier one"),
         (nn.Embedding(3, 2, max_norm=0.01), TensorDataset(torch.arange(3)), "max_norm"),
     ],
 )
 def test_layers_that_would_leak_are_refused(layer, data, message):
     with pytest.raises(ConfigError, match=message):
-        train(nn.Sequential(layer, linear(2)), data)
+        train(nn.Sequential(layer, nn.Linear(2, 1)), data)
 
 
-def test_batch_norm_from_the_server_is_named_before_training():
-    received = arrays_of(nn.Sequential(nn.BatchNorm1d(2)))
-    with pytest.raises(ConfigError, match=r"0\.running_mean, 0\.running_var.*server and the nodes"):
-        protected(dp_sgd(), pytest.fail, received)
+def test_a_buffer_may_change_if_it_neither_leaves_nor_acts_on_other_records():
+    model = nn.Sequential(Remembering(persistent=False), nn.Dropout(), linear(2))
+    model.register_buffer("running_mean", torch.tensor([torch.nan]))
+    assert train(model, VARIED).arrays["2.weight"].all()
+
+
+@pytest.mark.parametrize("how", ["statistics", "by hand", "plain step"])
+def test_a_backbone_that_learns_outside_the_block_stays_on_the_node(how):
+    backbone, head = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval(), linear(2)
+    whole, optimizer = nn.Sequential(backbone, head), torch.optim.SGD(head.parameters(), lr=1)
+
+    def function():
+        if how == "plain step":
+            own_optimizer(backbone)
+        backbone.requires_grad_(False)
+        if how == "statistics":
+            backbone.train()(*VARIED.tensors)
+        if how == "by hand":
+            backbone[0].bias.copy_(VARIED.tensors[0].mean(dim=0))
+        model = whole if how == "by hand" else head
+        with private_batches(model, optimizer, VARIED) as batches:
+            descend(model, optimizer, batches)
+        return arrays_of(whole)
+
+    with pytest.raises(ConfigError, match=r"array '0\..*not by DP-SGD's noised steps"):
+        protected(dp_sgd(), function, arrays_of(whole))
+    if how == "statistics":  # What would have left gives the records' mean exactly.
+        assert torch.allclose(10 * backbone[1].running_mean, backbone[0](torch.tensor([5.0, 6])))
+
+
+def test_a_size_below_the_truth_loses_no_record_and_allows_no_schedule(seeded):
+    noise = dp_sgd(epsilon=1e6, clip_norm=2, public_size=4)
+    assert train(linear(2), noise=noise).arrays["weight"][0] == pytest.approx([-1.5] * 2, abs=0.01)
+
+    def scheduled(model, optimizer, batches):
+        torch.optim.lr_scheduler.StepLR(optimizer, 100)
+        descend(model, optimizer, batches)
+
+    with pytest.raises(ConfigError, match="Raise public_size"):
+        train(linear(2), loop=scheduled, noise=noise, run=2)
 
 
 def test_an_optimizer_from_before_a_change_of_layers_is_refused():
