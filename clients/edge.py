@@ -15,11 +15,13 @@ from flower_ppfl.clients.privacy import Noise, NoiseOption, resolve
 from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.flower_records import records_of
-from flower_ppfl.noise import DpSgd, checks
+from flower_ppfl.logs import logger
+from flower_ppfl.noise import DpSgd, NoisedRecords, checks
 from flower_ppfl.records import Factory, load_dataset, load_factory
-from flower_ppfl.records.factory import FACTORY_FILE
+from flower_ppfl.records.factory import FACTORY_FILE, TrainingSettings
 
 _WEIGHT = "num-examples"
+_USUAL_MU = 1.0  # The largest that the FedProx paper tries.
 _Mod = Callable[[Message, Context, Callable[[Message, Context], Message]], Message]
 
 
@@ -28,7 +30,7 @@ class EdgeClient(ClientApp):
 
     The factory config gives the training settings, any DP-SGD budget, and whether there is a test
     set that needs no protection. The node evaluates on that set or not at all. The server's train
-    config may set ``lr``, and FedProx's ``proximal-mu`` is honoured.
+    config may set ``lr``, or a ``proximal-mu`` above 1, only if the factory config allows it.
 
     Parameters
     ----------
@@ -68,18 +70,17 @@ class EdgeClient(ClientApp):
                 f"The node at {folder} has no labelled records to train on. "
                 "Store some with `flower-ppfl ingest`."
             )
-        config_records = records_of(message.content, ConfigRecord).values()
-        config = {name: value for record in config_records for name, value in record.items()}
         settings = factory.training
+        learning_rate, proximal_mu = _rates(message, settings)
         loss = edge_training.train(
             model,
             records.x,
             records.y,
             epochs=settings.epochs,
             batch_size=settings.batch_size,
-            learning_rate=checks.number("lr", config.get("lr", settings.learning_rate), 0, 1e6),
+            learning_rate=learning_rate,
             momentum=settings.momentum,
-            proximal_mu=checks.number("proximal-mu", config.get("proximal-mu", 0), 0, 1e6),
+            proximal_mu=proximal_mu,
         )
         metrics = MetricRecord({_WEIGHT: records.records, "train_loss": loss})
         content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
@@ -105,7 +106,9 @@ class EdgeClient(ClientApp):
                 )
             noise = DpSgd(epochs=factory.training.epochs, **factory.dp_sgd.model_dump())
         # Our evaluation reads only the test set that the config declares unprotected.
-        return noise and replace(noise, public_evaluation=True)
+        if noise or factory.device_noise:
+            return replace(noise or NoisedRecords(), public_evaluation=True)
+        return None
 
     def _factory(self, context: Context) -> Factory:
         default = storage.node_folder(context.node_config) / FACTORY_FILE
@@ -122,3 +125,24 @@ class EdgeClient(ClientApp):
                 f"The server's model is not this node's. Give both the same layers. {error}"
             ) from None
         return model
+
+
+def _rates(message: Message, settings: TrainingSettings) -> tuple[float, float]:
+    """Return the learning rate and FedProx's mu.
+
+    A server that could stop every node but one from learning would find that one's update in the
+    mean. So it gets its way only within limits, or where the factory config says so.
+    """
+    config_records = records_of(message.content, ConfigRecord).values()
+    config = {name: value for record in config_records for name, value in record.items()}
+    rate = checks.number("lr", config.get("lr", settings.learning_rate), 0, 1e6)
+    mu = checks.number("proximal-mu", config.get("proximal-mu", 0), 0, 1e6)
+    own = settings.learning_rate, min(mu, _USUAL_MU)
+    if settings.server_sets_rate or (rate, mu) == own:
+        return rate, mu
+    logger.warning(
+        "The server asks for lr=%g and proximal-mu=%g, and this node uses %g and %g. To obey it, "
+        "set server_sets_rate = true under [training] in the factory config.",
+        *(rate, mu, *own),
+    )
+    return own

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from flower_ppfl.chain.accounts import node_account
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.core.state.identity import load_identity
+from flower_ppfl.core.state.journal import Journal
 from flower_ppfl.errors import PpflError, StorageError
 from flower_ppfl.logs import logger
 from flower_ppfl.noise import Ledger
@@ -46,7 +47,7 @@ class OnChain:
     anchors: dict[str, list["Anchor"]] = field(default_factory=dict)
 
 
-def local_nodes(home: Path, identities: set[str], run_id: int) -> list[LocalNode]:
+def local_nodes(home: Path, identities: set[str], journal: Journal) -> list[LocalNode]:
     """Return those of a run's nodes that keep their state under ``home``."""
     nodes = []
     for folder in sorted((home / "nodes").glob("*/")):
@@ -55,7 +56,13 @@ def local_nodes(home: Path, identities: set[str], run_id: int) -> list[LocalNode
         except StorageError:
             continue
         if identity in identities:
-            statements = Ledger(folder).statements(run=str(run_id))
+            # Ledgers of version 1 name a run by its id, and later ones by its training.
+            by_account = {
+                statement.account: statement
+                for name in (str(journal.run_id), journal.training_id)
+                for statement in Ledger(folder).statements(name)
+            }
+            statements = list(by_account.values())
             nodes.append(LocalNode(folder.name, identity, _address(folder), statements))
     return nodes
 

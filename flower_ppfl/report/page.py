@@ -36,7 +36,7 @@ def render(journal: Journal, *, roster: Path | None = None, chain: Path | None =
     summary = load_summary(storage.home())
     demo = summary if summary and summary.run_id == journal.run_id else None
     attendance = training.attendance(journal)
-    nodes = local_nodes(storage.home(), {row.identity for row in attendance}, journal.run_id)
+    nodes = local_nodes(storage.home(), {row.identity for row in attendance}, journal)
     names = {node.identity: node.name for node in nodes} | _listed_names(roster)
     names |= {node.address: names[node.identity] for node in nodes if node.address}
 

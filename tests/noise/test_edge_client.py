@@ -10,6 +10,7 @@ from flower_ppfl.clients import EdgeClient, UpdateNoise, edge_training
 from flower_ppfl.core import storage
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.noise import Account
+from flower_ppfl.quality import assess
 from flower_ppfl.records import Collector, Readings
 from tests.grid import MemoryGrid
 from tests.noise.federation import Watching, federate, node_folder, statements
@@ -86,12 +87,34 @@ def test_only_nodes_with_an_unprotected_test_set_evaluate():
     assert sum(seen["num-examples"] for seen in inner.evaluate) == 120
 
 
-def test_the_server_can_set_the_learning_rate():
-    factories("", "", "")
+def test_the_server_can_set_the_learning_rate_where_the_config_lets_it():
+    factories(*["server_sets_rate = true"] * 3)
     grid, config = MemoryGrid(EdgeClient(wrong_model)), ConfigRecord({"lr": 0.0})
     result = federate(grid, wrong_model(), 1, FedProx(proximal_mu=0.1), train_config=config)
     start = ArrayRecord(wrong_model().state_dict())
     assert result.arrays["weight"].numpy() == pytest.approx(start["weight"].numpy())
+
+
+@pytest.mark.parametrize("asked", [{"lr": 0.0}, {"proximal-mu": 1e5}])
+def test_otherwise_the_server_cannot_stop_a_node_from_learning(seeded, caplog, asked):
+    factories(*[TEST] * 3)
+    grid = MemoryGrid(EdgeClient(wrong_model))
+    result = federate(grid, wrong_model(), 4, train_config=ConfigRecord(asked))
+    assert result.evaluate_metrics_clientapp[4]["accuracy"] > 0.95
+    assert "server_sets_rate" in caplog.text
+
+
+def test_the_server_reads_the_confusion_matrix_of_all_test_records():
+    factories(*["server_sets_rate = true\n" + TEST] * 3)
+    with Collector(node_folder(0)) as collector:  # Worn, but with a normal pump's readings.
+        collector.ingest(
+            Readings(["heat", "hum"], [[20, 0.2]] * 30, labels="worn", source="more"), test=True
+        )
+    grid = MemoryGrid(EdgeClient(wrong_model))
+    result = federate(grid, wrong_model(), 1, train_config=ConfigRecord({"lr": 0.0}))
+    metrics = result.evaluate_metrics_clientapp[1]
+    assert metrics["confusion"] == pytest.approx(np.array([0, 60, 60, 30]) / 150)
+    assert [one.name for one in assess(metrics).classes] == ["normal", "worn"]
 
 
 def test_the_proximal_term_is_that_of_fedprox():
