@@ -4,16 +4,19 @@ import os
 import time
 from pathlib import Path
 
-from flower_ppfl.audit.batches import seal, stored_batches
+from flower_ppfl.audit.batches import new_periods, seal
+from flower_ppfl.audit.stored import stored_batches
 from flower_ppfl.chain.accounts import Account, node_account
 from flower_ppfl.chain.connection import Chain, open_chain
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.errors import ConfigError, StorageError
-from flower_ppfl.records import open_store
+from flower_ppfl.records import Store, open_store
 from flower_ppfl.records.times import LATEST, SECOND
 
 HOUR = 3600
 MAX_PERIOD = 366 * 24 * HOUR
+MANY_ROOTS = 1000
+_LONGER_PERIODS = {"1h": HOUR, "1d": 24 * HOUR, "7d": 7 * 24 * HOUR, "366d": MAX_PERIOD}
 
 
 def anchor(
@@ -24,8 +27,9 @@ def anchor(
     chain: Chain | None = None,
     ended_only: bool = False,
     new_store: bool = False,
+    many_roots: bool = False,
 ) -> list[Anchor]:
-    """Anchor the records that are not anchored yet, one root for each period.
+    """Anchor the records and later labels that are not anchored yet, one root for each period.
 
     Records that come late for a period get a root of their own beside the earlier ones. After a
     crash, a chain outage or a reorganisation, calling this again sends what the chain lacks.
@@ -44,6 +48,8 @@ def anchor(
         Leave the records of periods that have not ended.
     new_store
         Go on although this store holds nothing of what the organisation anchored before.
+    many_roots
+        Go on although this sends over a thousand roots to a shared chain.
 
     Returns
     -------
@@ -56,21 +62,46 @@ def anchor(
         before = int(time.time()) // period * period * SECOND if ended_only else LATEST
         seal(store, period, before)
         with store.reading() as connection:
-            wanted = list(stored_batches(connection).values())
-    if not wanted:
-        return []
-    chain, account = chain or open_chain(), node_account(Path(folder))
-    anchored = {anchor.root for anchor in chain.roots.anchors(account.address)}
-    missing = [anchor for anchor in wanted if anchor.root not in anchored]
-    if anchored and len(missing) == len(wanted) and not new_store:
-        raise ConfigError(
-            f"{account.address} has anchored other records than those in {store.name}, and an "
-            "audit would find them removed. Check --db, or give this store a --node of its own. "
-            "If the old store is lost, pass --new-store."
-        )
-    if missing:
-        chain.roots.append(account, missing)
-    return missing
+            wanted = stored_batches(connection)
+        if not wanted:
+            return []
+        chain, account = chain or open_chain(), node_account(Path(folder))
+        anchored = {anchor.root for anchor in chain.roots.anchors(account.address)}
+        missing = {n: anchor for n, anchor in wanted.items() if anchor.root not in anchored}
+        if not missing:
+            return []
+        if anchored and len(missing) == len(wanted) and not new_store:
+            raise ConfigError(
+                f"{account.address} has anchored other records than those in {store.name}, and an "
+                "audit would find them removed. Check --db, or give this store a --node of its "
+                "own. If the old store is lost, pass --new-store."
+            )
+    added = list(missing.values())
+    chain.roots.append(account, added)
+    return added
+
+
+def _require_few_roots(store: Store, chain: Chain | None, period: int, before: int) -> None:
+    """Ask before any batch is made, since a batch keeps its period for good."""
+    with store.reading() as connection:
+        roots = new_periods(connection, period, before)
+        if roots <= MANY_ROOTS or (chain := chain or open_chain()).embedded:
+            return
+        for name, seconds in _LONGER_PERIODS.items():
+            if (
+                seconds > period
+                and (fewer := new_periods(connection, seconds, before)) <= MANY_ROOTS
+            ):
+                advice = (
+                    f"With --period {name} it is {fewer:,}, for {chain.roots.gas(fewer):,} gas. "
+                )
+                break
+        else:
+            advice = ""
+    raise ConfigError(
+        f"This would send {roots:,} roots to {chain.description}, for about "
+        f"{chain.roots.gas(roots):,} gas. {advice}To send them all, pass --many-roots."
+    )
 
 
 def own_account(folder: str | os.PathLike[str]) -> Account:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from flower_ppfl.audit import export_format, resaved
 from flower_ppfl.audit.export_format import as_cell, parse_proof, parse_title, readable_fields
+from flower_ppfl.audit.forest import Forest
 from flower_ppfl.audit.leaves import Leaf
 from flower_ppfl.audit.periods import Span
 from flower_ppfl.audit.resaved import Likeness
-from flower_ppfl.audit.verdict import Found, Periods, Verdict, claimed_organisation, compare
+from flower_ppfl.audit.verdict import FoundBatches, Periods, Verdict, claimed_organisation, compare
 from flower_ppfl.chain.connection import Chain, open_chain
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.core import storage
@@ -49,7 +50,7 @@ def audit_export(
         The text encoding, if the file was saved again in another.
     """
     demanded = Span.between(start, end)
-    with naming(path):
+    with naming(path), Forest[int]() as forest:
         file = DelimitedFile(Path(path), encoding)
         header, proof_column, claim = _find_header(file)
         stated, count = _coverage(path, claim)
@@ -64,12 +65,13 @@ def audit_export(
                 "Wait for your chain node to catch up, or ask for a new export."
             )
         anchors = [anchor for anchor in everything[:count] if stated.covers(anchor)]
-        rows = _Rows(header[1], proof_column, file.separator, Periods(anchors))
+        found = FoundBatches(forest)
+        rows = _Rows(header[1], proof_column, file.separator, Periods(anchors), found)
         for line, cells in file.rows():
             is_title = line < header[0] and sum(map(bool, cells)) < 3
             if line != header[0] and not is_title:
                 rows.check(line, cells)
-    verdict = compare(address, anchors, rows.batches.values())
+        verdict = compare(address, anchors, found.finish().values())
     if not signed:
         verdict.findings.append(
             "the proof column's name was changed, so the file is held to all the anchors"
@@ -90,7 +92,8 @@ def _find_header(file: DelimitedFile) -> tuple[Row, int, dict[str, str]]:
 def _coverage(path: object, claim: dict[str, str]) -> tuple[Span, int]:
     """Return the range that a file states, and how many anchors there were when it was written."""
     try:
-        storage.require_version(path, int(claim["version"]), export_format.VERSION)
+        if (version := int(claim["version"])) != export_format.WITHOUT_LABELS:
+            storage.require_version(path, version, export_format.VERSION)
         start, end = (claim.get(key, "").upper() or None for key in ("from", "until"))
         if claim.keys() >= {"chain", "registry", "organisation"}:
             return Span.between(start, end), int(claim["anchors"])
@@ -116,11 +119,15 @@ def _report_coverage(verdict: Verdict, others: set[Anchor], stated: Span, demand
 class _Rows:
     """Collects each row's exact record, and holds its readable cells against that."""
 
-    def __init__(self, names: list[str], proof: int, separator: str, periods: Periods) -> None:
+    def __init__(
+        self, names: list[str], proof: int, separator: str, periods: Periods, found: FoundBatches
+    ) -> None:
         self._names, self._proof = names, proof
         self._separator, self._periods = separator, periods
         self._by_name = {folded(name): n for n, name in reversed(list(enumerate(names)))}
-        self.batches: dict[int, Found] = {}
+        self._found = found
+        # A data frame saves its row numbers, under no name.
+        self._numbered = names[0].strip() in ("", "Unnamed: 0")
         # For each likeness and period: the first such row, and how many there are.
         self._first: dict[tuple[Likeness, str], str] = {}
         self._counts: Counter[tuple[Likeness, str]] = Counter()
@@ -135,9 +142,9 @@ class _Rows:
             what = f"line {line} was added, or its proof was changed"
             self._note(Likeness.CHANGED, self._stated_period(cells), what)
             return
-        if batch not in self.batches:
-            self.batches[batch] = Found(leaf.time)
-        self.batches[batch].add(leaf.time, data)
+        self._found.add(batch, leaf, data)
+        if self._numbered and cells[0].isdecimal():
+            cells[0] = ""
         cells[self._proof] = ""
         differences = {}
         for name, value in readable_fields(leaf).items():
@@ -154,20 +161,20 @@ class _Rows:
 
     def report(self, verdict: Verdict) -> None:
         blurred = []
+        # No spreadsheet rounds one number and keeps 16 digits of another. A data frame may seem to.
+        inexact = any(likeness is Likeness.INEXACT for likeness, _ in self._first)
+        edited = self._kept_all_digits and not inexact
         for (likeness, period), first in self._first.items():
             more = self._counts[likeness, period] - 1
-            # No spreadsheet rounds one number and keeps 16 digits of another.
-            if likeness is Likeness.CHANGED or (
-                likeness is Likeness.ROUNDED and self._kept_all_digits
-            ):
+            if likeness is Likeness.CHANGED or (likeness is Likeness.ROUNDED and edited):
                 others = f" (and {counted(more, 'more row')})" if more else ""
                 verdict.findings.append(f"{period}: {first}{others}")
             else:
                 blurred.append(first)
         if blurred:
             verdict.doubts.append(
-                f"Cells lost precision, as when a spreadsheet saves the file: {blurred[0]}. "
-                "Audit the file as it was exported."
+                f"Cells lost precision, as when a spreadsheet or pandas saves the file: "
+                f"{blurred[0]}. Audit the file as it was exported."
             )
 
     def _likeness(self, name: str, cell: str, value: str | float, leaf: Leaf) -> Likeness:

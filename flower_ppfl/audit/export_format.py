@@ -20,7 +20,8 @@ from flower_ppfl.errors import MalformedError
 from flower_ppfl.records.names import folded
 from flower_ppfl.records.times import format_time
 
-VERSION = 1
+# Version 2 adds rows for later labels. A file without any stays readable for older auditors.
+WITHOUT_LABELS, VERSION = 1, 2
 BEFORE_SIGNALS = ("time", "device", "label")
 AFTER_SIGNALS = ("set", "noised", "block", "source", "position")
 
@@ -31,13 +32,15 @@ _PLAIN = re.compile(
     r"(?!(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[^a-z]*\d)[^\W\d_]",
     re.IGNORECASE,
 )
+# A data frame takes these for a missing value or a number.
+_NOT_TEXT = {"na", "n/a", "nan", "none", "null", "inf", "infinity"}
 # A spreadsheet that splits on another separator would start a cell here.
 _INNER_FORMULA = re.compile(r"(?<=[,;|\t\r\n])(?=[\s\"]*[-=+@'])")
 
 
-def title(fields: Mapping[str, object], account: Account) -> str:
+def title(fields: Mapping[str, object], account: Account, *, labels: bool) -> str:
     """Return the name of the proof column."""
-    statement = _statement({"version": VERSION, **fields})
+    statement = _statement({"version": VERSION if labels else WITHOUT_LABELS, **fields})
     return f"proof ({statement} signature={account.sign(_digest(statement)).hex()})"
 
 
@@ -91,7 +94,7 @@ def parse_proof(cell: str) -> tuple[int, bytes]:
 
 def readable_fields(leaf: Leaf) -> dict[str, str | float]:
     """Return what each readable column says of a record. Other columns are empty."""
-    return {
+    fields: dict[str, str | float] = {
         "time": format_time(leaf.time),
         "device": leaf.device,
         "label": leaf.label,
@@ -102,11 +105,16 @@ def readable_fields(leaf: Leaf) -> dict[str, str | float]:
         "source": leaf.source,
         "position": str(leaf.position) if leaf.source else "",
     }
+    if leaf.added is not None:
+        fields |= {"set": f"label added {format_time(leaf.added)}", "noised": "", "block": ""}
+    return fields
 
 
 def as_cell(column: str, value: str | float) -> str:
     if isinstance(value, float):
         return repr(value)
+    if value.lower() in _NOT_TEXT:
+        return f"'{value}"
     return value if column in ("time", "position") else as_text(value)
 
 

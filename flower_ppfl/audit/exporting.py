@@ -3,27 +3,27 @@
 import csv
 import io
 import os
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from sqlalchemy import Connection, func, select
 
 from flower_ppfl.audit import export_format
 from flower_ppfl.audit.anchoring import own_account
-from flower_ppfl.audit.batches import stored_batches
 from flower_ppfl.audit.export_format import as_cell, proof_cell, readable_fields, signal_column
-from flower_ppfl.audit.leaves import LEAF_COLUMNS, stored_leaf
+from flower_ppfl.audit.leaves import leaf_columns, stored_leaf
 from flower_ppfl.audit.periods import Span, extent
+from flower_ppfl.audit.stored import batch_rows, stored_batches
 from flower_ppfl.audit.verdict import origin
+from flower_ppfl.chain.accounts import Account
 from flower_ppfl.chain.connection import Chain, open_chain
 from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.records import open_store, schema
 from flower_ppfl.records.names import folded
-from flower_ppfl.records.store import parse_readings, stream
+from flower_ppfl.records.store import parse_readings
 from flower_ppfl.records.times import format_time
 
 
@@ -34,8 +34,12 @@ class Exported:
     records: int
     #: From its first period to its last, which may reach beyond the range that was asked for.
     span: Span
-    #: Records in the range that were left out, because they are not anchored yet.
+    #: Records and later labels in the range that were left out, as they are not anchored yet.
     unanchored: int
+    #: The later labels that it has besides the records.
+    labels: int = 0
+    #: The test records among the records. They never have noise.
+    test_records: int = 0
 
 
 def export(
@@ -47,7 +51,7 @@ def export(
     end: datetime | None = None,
     chain: Chain | None = None,
 ) -> Exported:
-    """Write a node's anchored records as CSV, for `audit_export`.
+    """Write a node's anchored records and later labels as CSV, for `audit_export`.
 
     Parameters
     ----------
@@ -73,13 +77,13 @@ def export(
         roots = {anchor.root for anchor in anchors}
         with store.reading() as connection:
             batches = {n for n, batch in stored_batches(connection).items() if batch.root in roots}
-            title = export_format.title(fields, account)
-            written, in_range = _write(Path(path), title, connection, batches, span)
-            time = schema.records.c.time
-            stored = connection.scalar(
-                select(func.count()).where(time >= span.start, time < span.end)
-            )
-    return Exported(written, extent(anchors), (stored or 0) - in_range)
+            counts = _write(Path(path), fields, account, connection, batches, span)
+            stored = 0
+            for table in schema.anchored_tables(connection):
+                within = table.c.time >= span.start, table.c.time < span.end
+                stored += connection.scalar(select(func.count()).where(*within)) or 0
+    records, unanchored = counts["rows"] - counts["labels"], stored - counts["in range"]
+    return Exported(records, extent(anchors), unanchored, counts["labels"], counts["test"])
 
 
 def require_free(path: Path) -> None:
@@ -95,35 +99,37 @@ def require_free(path: Path) -> None:
 
 
 def _write(
-    path: Path, title: str, connection: Connection, batches: set[int], span: Span
-) -> tuple[int, int]:
-    """Return how many records were written, and how many of those lie in the span."""
+    path: Path,
+    fields: dict[str, object],
+    account: Account,
+    connection: Connection,
+    batches: set[int],
+    span: Span,
+) -> Counter[str]:
+    """Count the rows that were written, and the labels, test records and rows in range of those."""
     signals: dict[str, str] = {}
-    for row in _rows(connection, batches, schema.records.c.id, schema.records.c.readings):
+    for row in batch_rows(connection, schema.records, batches, *schema.records.c["id", "readings"]):
         for name in parse_readings(row[0], row[1]):
             signals.setdefault(folded(signal_column(name)), signal_column(name))
     columns = [*export_format.BEFORE_SIGNALS, *signals.values(), *export_format.AFTER_SIGNALS]
     place = {folded(column): number for number, column in enumerate(columns)}
-    written = in_range = 0
+    tables = schema.anchored_tables(connection)
+    counts: Counter[str] = Counter()
+    if schema.labels in tables:
+        counts["labels"] = sum(1 for _ in batch_rows(connection, schema.labels, batches))
     with storage.atomic_file(path.absolute()) as file:
         text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-        table = csv.writer(text)
-        table.writerow([*columns, title])
-        for row in _rows(connection, batches, *LEAF_COLUMNS):
-            leaf, data = stored_leaf(row)
-            cells = [""] * len(columns) + [proof_cell(row[-1], data)]
-            for column, value in readable_fields(leaf).items():
-                cells[place[folded(column)]] = as_cell(column, value)
-            table.writerow(cells)
-            written += 1
-            in_range += leaf.time in span
+        out = csv.writer(text)
+        out.writerow([*columns, export_format.title(fields, account, labels=counts["labels"] > 0)])
+        for table in tables:
+            for row in batch_rows(connection, table, batches, *leaf_columns(table)):
+                leaf, data = stored_leaf(row)
+                cells = [""] * len(columns) + [proof_cell(row[-1], data)]
+                for column, value in readable_fields(leaf).items():
+                    cells[place[folded(column)]] = as_cell(column, value)
+                out.writerow(cells)
+                counts["rows"] += 1
+                counts["in range"] += leaf.time in span
+                counts["test"] += leaf.test
         text.detach()
-    return written, in_range
-
-
-def _rows(connection: Connection, batches: set[int], *columns: Any) -> Iterator[Any]:
-    table = schema.records.c
-    query = select(*columns, table.batch).order_by(table.batch, table.time)
-    if batches:
-        rows = stream(connection, query.where(table.batch.between(min(batches), max(batches))))
-        yield from (row for row in rows if row[-1] in batches)
+    return counts

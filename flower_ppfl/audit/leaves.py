@@ -1,4 +1,4 @@
-"""A record's canonical bytes, and the tree over a set of them."""
+"""The canonical bytes of a record, and of a label that came later."""
 
 import struct
 from collections.abc import Callable, Iterable, Mapping
@@ -6,23 +6,17 @@ from functools import lru_cache
 from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
-import numpy as np
+from sqlalchemy import Table, literal, null
 
-from flower_ppfl.audit.merkle import HASH, inclusion_path, leaf_hash, leaf_hashes, tree_root
 from flower_ppfl.errors import MalformedError
 from flower_ppfl.records import schema
 from flower_ppfl.records.store import damaged, parse_readings
 from flower_ppfl.records.times import EARLIEST, LATEST
 
-VERSION = 1
-_OWN = struct.Struct(f">B{schema.SALT_BYTES}sqq")  # Version, salt, time, position.
+_RECORD, _LABEL = 1, 2
+_OWN = struct.Struct(f">B{schema.SALT_BYTES}sqq")  # Which of the two, salt, time, position.
 _KIND = struct.Struct(">BBIH")  # Test, noised, block, the number of signals.
-
-#: Select these first for `stored_leaf`.
-LEAF_COLUMNS = schema.records.c[
-    "id", "salt", "time", "device", "source", "position", "label", "test", "noised", "block",
-    "readings",
-]  # fmt: skip
+_ADDED = struct.Struct(">q")
 
 
 class Leaf(NamedTuple):
@@ -38,15 +32,25 @@ class Leaf(NamedTuple):
     noised: int
     block: int
     values: Mapping[str, float]
+    #: For a later label, when it was added. It has no values, and zeros for test, noised and block.
+    added: int | None = None
+
+    @property
+    def training_readings(self) -> int:
+        return 0 if self.test else self.block
 
     def encode(self) -> bytes:
         """Return the bytes to hash, which depend on no database and no order of signals."""
-        salt, time, device, source, position, label, test, noised, block, values = self
+        salt, time, device, source, position, label, test, noised, block, values, added = self
         try:
             if len(salt) != schema.SALT_BYTES or not EARLIEST <= time < LATEST:
                 raise ValueError
             kind, in_order, pack = _shape(test, noised, block, device, source, label, tuple(values))
-            return pack(VERSION, salt, time, position, kind, *in_order(values))
+            if added is None:
+                return pack(_RECORD, salt, time, position, kind, *in_order(values))
+            if test or noised or block or values or not EARLIEST <= added < LATEST:
+                raise ValueError
+            return pack(_LABEL, salt, time, position, kind) + _ADDED.pack(added)
         except (AttributeError, TypeError, ValueError, struct.error):
             raise MalformedError("A field has a value that no record can have.") from None
 
@@ -54,12 +58,18 @@ class Leaf(NamedTuple):
     def decode(data: bytes) -> "Leaf":
         """Invert `encode`. No other bytes give the same leaf."""
         try:
-            _, salt, time, position = _OWN.unpack_from(data)
+            form, salt, time, position = _OWN.unpack_from(data)
             test, noised, block, count = _KIND.unpack_from(data, _OWN.size)
-            end = len(data) - 8 * count
+            end = len(data) - (_ADDED.size if form == _LABEL else 8 * count)
             device, source, label, *names = _texts(data[_OWN.size + _KIND.size : end])
-            values = dict(zip(names, struct.unpack(f">{count}d", data[end:]), strict=True))
-            leaf = Leaf(salt, time, device, source, position, label, test, noised, block, values)
+            values, added = {}, None
+            if form == _LABEL:
+                (added,) = _ADDED.unpack(data[end:])
+            else:
+                values = dict(zip(names, struct.unpack(f">{count}d", data[end:]), strict=True))
+            leaf = Leaf(
+                salt, time, device, source, position, label, test, noised, block, values, added
+            )
             if leaf.encode() == data:
                 return leaf
         except (ValueError, struct.error):
@@ -67,41 +77,25 @@ class Leaf(NamedTuple):
         raise MalformedError("These are not the bytes of a record.")
 
 
+def leaf_columns(table: Table) -> list[Any]:
+    """Return what to select first, from the records or the later labels, for `stored_leaf`."""
+    shared = table.c["id", "salt", "time", "device", "source", "position", "label"]
+    if table is schema.records:
+        return [*shared, *table.c["test", "noised", "block", "readings"], null()]
+    return [*shared, literal(0), literal(0), literal(0), literal("{}"), table.c.added]
+
+
 def stored_leaf(row: Any) -> tuple[Leaf, bytes]:
-    """Return a row of `LEAF_COLUMNS` as a leaf and as its bytes."""
-    record, salt, time, device, source, position, label, test, noised, block, text = row[:11]
-    values = parse_readings(record, text)
-    leaf = Leaf(salt, time, device, source, position, label or "", test, noised, block, values)
+    """Return a row of `leaf_columns` as a leaf and as its bytes."""
+    number, salt, time, device, source, position, label, test, noised, block, text, added = row[:12]
+    values = parse_readings(number, text)
+    leaf = Leaf(
+        salt, time, device, source, position, label or "", test, noised, block, values, added
+    )
     try:
         return leaf, leaf.encode()
     except MalformedError:
-        raise damaged(record) from None
-
-
-class Tree:
-    """The tree over a set of records. Leaves are ordered by hash, so rows may come in any order."""
-
-    def __init__(self, records: Iterable[bytes] = ()) -> None:
-        self._hashes = leaf_hashes(records)
-
-    def __len__(self) -> int:
-        return len(self._hashes) // HASH
-
-    def add(self, data: bytes) -> None:
-        self._hashes += leaf_hash(data)
-
-    def root(self) -> bytes:
-        self._sort()
-        return tree_root(self._hashes)
-
-    def proof(self, data: bytes) -> tuple[int, list[bytes]]:
-        """Return the index and the path of a record that is in the tree."""
-        self._sort()
-        index = int(np.frombuffer(self._hashes, f"S{HASH}").searchsorted(leaf_hash(data)))
-        return index, inclusion_path(self._hashes, index)
-
-    def _sort(self) -> None:
-        np.frombuffer(self._hashes, f"S{HASH}").sort()
+        raise damaged(number, "Record" if added is None else "Later label") from None
 
 
 @lru_cache(maxsize=256)

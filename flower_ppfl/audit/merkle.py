@@ -1,14 +1,14 @@
 """Merkle trees as in RFC 6962, section 2.1. A tree's leaf hashes lie end to end in one buffer."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from hashlib import sha256
 
 from flower_ppfl.errors import VerificationError
 
 HASH = 32
 # Subtrees of this many leaves are hashed level by level, which is fastest, in little memory.
-_SUBTREE = 2**13
+SUBTREE = 2**13
 
 Hashes = bytes | bytearray | memoryview
 
@@ -17,17 +17,9 @@ def leaf_hash(data: bytes) -> bytes:
     return sha256(b"\0" + data).digest()
 
 
-def leaf_hashes(records: Iterable[bytes]) -> bytearray:
-    """`leaf_hash` of each record, without the cost of a call for each."""
-    hashes = bytearray()
-    for data in records:
-        hashes += sha256(b"\0" + data).digest()
-    return hashes
-
-
 def tree_root(leaves: Hashes) -> bytes:
     """Return the root over these leaf hashes."""
-    if len(leaves) > _SUBTREE * HASH:
+    if len(leaves) > SUBTREE * HASH:
         left, right = _halves(leaves)
         return _node_hash(tree_root(left), tree_root(right))
     level = bytes(leaves)

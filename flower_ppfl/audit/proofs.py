@@ -1,6 +1,7 @@
 """Prove one record, showing nothing of the others but how many share its root."""
 
 import os
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -8,20 +9,21 @@ from typing import Any
 from sqlalchemy import Connection, select
 
 from flower_ppfl.audit.anchoring import own_account
-from flower_ppfl.audit.batches import batch_tree
 from flower_ppfl.audit.export_format import readable_fields
 from flower_ppfl.audit.exporting import require_free
-from flower_ppfl.audit.leaves import LEAF_COLUMNS, Leaf, stored_leaf
+from flower_ppfl.audit.forest import Forest
+from flower_ppfl.audit.leaves import Leaf, leaf_columns, stored_leaf
 from flower_ppfl.audit.merkle import leaf_hash, verify_inclusion
 from flower_ppfl.audit.periods import Span
+from flower_ppfl.audit.stored import batch_rows
 from flower_ppfl.audit.verdict import Periods, Verdict, claimed_organisation, origin
 from flower_ppfl.chain.connection import Chain, open_chain
 from flower_ppfl.core import storage
-from flower_ppfl.errors import DataError, MalformedError, VerificationError
+from flower_ppfl.errors import DataError, MalformedError, StorageError, VerificationError
 from flower_ppfl.records import open_store, schema
 from flower_ppfl.records.times import format_time, microseconds
 
-_KIND, _VERSION = "proof", 1
+_KIND, _WITHOUT_LABELS, _VERSION = "proof", 1, 2
 _MAX_FILE = 2**22
 
 
@@ -34,7 +36,7 @@ def prove(
     device: str | None = None,
     chain: Chain | None = None,
 ) -> None:
-    """Write one record and its Merkle path as JSON, for `audit_proof`.
+    """Write one record, its later labels and their Merkle paths as JSON, for `audit_proof`.
 
     Parameters
     ----------
@@ -50,28 +52,22 @@ def prove(
     require_free(Path(path))
     with open_store(folder, db) as store, store.reading() as connection:
         row = _one_record(connection, record, device)
-        if row.batch is None:
-            raise DataError("That record is not anchored yet. Run flower-ppfl anchor first.")
-        tree = batch_tree(connection, row.batch)
-    chain, address, root = (
-        chain or open_chain(create=False),
-        own_account(folder).address,
-        tree.root(),
-    )
-    if all(anchor.root != root for anchor in chain.roots.anchors(address)):
+        rows = [row, *_later_labels(connection, row)]
+        if any(row.batch is None for row in rows):
+            raise DataError(
+                "That record, or a later label of it, is not anchored yet. "
+                "Run flower-ppfl anchor first."
+            )
+        own, *labels = (_inclusion(connection, row) for row in rows)
+    chain, address = chain or open_chain(create=False), own_account(folder).address
+    roots = {f"0x{anchor.root.hex()}" for anchor in chain.roots.anchors(address)}
+    if any(inclusion["root"] not in roots for inclusion in (own, *labels)):
         raise DataError(
             "The records of that period match no anchor. Run flower-ppfl anchor, then audit."
         )
-    leaf, data = stored_leaf(row)
-    index, steps = tree.proof(data)
-    fields = {
-        **origin(chain, address),
-        "record": {**leaf._asdict(), "salt": leaf.salt.hex(), "time": format_time(leaf.time)},
-        "root": f"0x{root.hex()}",
-        "index": index,
-        "path": [f"0x{step.hex()}" for step in steps],
-    }
-    storage.write_document(Path(path).absolute(), _KIND, _VERSION, fields)
+    fields = {**origin(chain, address), **own} | ({"labels": labels} if labels else {})
+    version = _VERSION if labels else _WITHOUT_LABELS
+    storage.write_document(Path(path).absolute(), _KIND, version, fields)
 
 
 def audit_proof(
@@ -83,42 +79,84 @@ def audit_proof(
     """
     if Path(path).stat().st_size > _MAX_FILE:
         raise storage.damaged(Path(path), _KIND)
-    document = storage.read_document(Path(path), _KIND, _VERSION)
+    try:
+        document = storage.read_document(Path(path), _KIND, _WITHOUT_LABELS)
+    except StorageError:
+        document = storage.read_document(Path(path), _KIND, _VERSION)
     try:
         claim = {key: str(document[key]) for key in ("chain", "registry", "organisation")}
-        record = document["record"]
-        leaf = Leaf(
-            **record | {"salt": _unhex(record["salt"]), "time": microseconds(record["time"])}
-        )
-        hashed, index = leaf_hash(leaf.encode()), document["index"]
-        root, steps = _unhex(document["root"]), [_unhex(step) for step in document["path"]]
-        if type(index) is not int:
-            raise TypeError
+        inclusions = [_parse(part) for part in (document, *document.get("labels", ()))]
     except (AttributeError, KeyError, TypeError, ValueError, MalformedError):
         raise storage.damaged(Path(path), _KIND) from None
     chain = chain or open_chain(create=False)
     verdict = Verdict(claimed_organisation(claim, chain, organisation))
     anchors = chain.roots.anchors(verdict.organisation)
+    record, used = inclusions[0][0], []
     try:
-        anchor = next((anchor for anchor in anchors if anchor.root == root), None)
-        if anchor is None or leaf.time not in Span.of(anchor):
-            raise VerificationError("No anchor has that root and the record's time.")
-        verify_inclusion(hashed, index, anchor.count, steps, root)
-        chain.roots.verify(verdict.organisation, root, hashed, index, steps)
+        for leaf, root, index, steps in inclusions:
+            if (leaf.added is None) != (leaf is record) or _identity(leaf) != _identity(record):
+                raise VerificationError("It is not one record with its own later labels.")
+            anchor = next((anchor for anchor in anchors if anchor.root == root), None)
+            if anchor is None or leaf.time not in Span.of(anchor):
+                raise VerificationError("No anchor has that root and the record's time.")
+            hashed = leaf_hash(leaf.encode())
+            verify_inclusion(hashed, index, anchor.count, steps, root)
+            chain.roots.verify(verdict.organisation, root, hashed, index, steps)
+            used.append(anchor)
     except VerificationError as error:
-        period = Periods(anchors).name(leaf.time)
+        period = Periods(anchors).name(record.time)
         verdict.findings.append(f"{period}: the record was changed or added. {error}")
         return verdict
-    verdict.anchors, verdict.records, verdict.span = 1, 1, Span.of(anchor)
-    verdict.anchored_by = anchor.time
-    shown = (f"{name!r}: {value!r}" for name, value in readable_fields(leaf).items() if value != "")
-    verdict.notes.append(", ".join(shown))
+    verdict.anchors, verdict.span = len(set(used)), Span.of(used[0])
+    verdict.records, verdict.labels = 1, len(used) - 1
+    verdict.anchored_by = max(anchor.time for anchor in used)
+    for leaf, *_ in inclusions:
+        shown = readable_fields(leaf).items()
+        verdict.notes.append(", ".join(f"{name!r}: {cell!r}" for name, cell in shown if cell != ""))
     return verdict
+
+
+def _inclusion(connection: Connection, row: Any) -> dict[str, Any]:
+    leaf, data = stored_leaf(row)
+    with Forest[int]() as forest:
+        for table in schema.anchored_tables(connection):
+            for other in batch_rows(connection, table, {row.batch}, *leaf_columns(table)):
+                forest.add(row.batch, stored_leaf(other)[1])
+        root, (index, steps) = forest.roots()[row.batch], forest.proof(row.batch, data)
+    fields = {**leaf._asdict(), "salt": leaf.salt.hex(), "time": format_time(leaf.time)}
+    if (added := fields.pop("added")) is not None:
+        fields["added"] = format_time(added)
+    path = [f"0x{step.hex()}" for step in steps]
+    return {"record": fields, "root": f"0x{root.hash.hex()}", "index": index, "path": path}
+
+
+def _parse(inclusion: Any) -> tuple[Leaf, bytes, int, list[bytes]]:
+    """Invert `_inclusion`."""
+    fields, index = inclusion["record"], inclusion["index"]
+    times = {name: microseconds(fields[name]) for name in ("time", "added") if name in fields}
+    leaf = Leaf(**fields | times | {"salt": _unhex(fields["salt"])})
+    leaf.encode()
+    if type(index) is not int:
+        raise TypeError
+    return leaf, _unhex(inclusion["root"]), index, [_unhex(step) for step in inclusion["path"]]
+
+
+def _identity(leaf: Leaf) -> tuple[str, str, int]:
+    return leaf.device, leaf.source, leaf.position
+
+
+def _later_labels(connection: Connection, record: Any) -> Sequence[Any]:
+    if not schema.is_current(connection):
+        return []
+    table = schema.labels
+    query = select(*leaf_columns(table), table.c.batch).order_by(table.c.added)
+    own = query.filter_by(device=record.device, source=record.source, position=record.position)
+    return connection.execute(own).all()
 
 
 def _one_record(connection: Connection, record: int | datetime, device: str | None) -> Any:
     table = schema.records.c
-    query = select(*LEAF_COLUMNS, table.batch).limit(10)
+    query = select(*leaf_columns(schema.records), table.batch).limit(10)
     if isinstance(record, datetime):
         query = query.where(table.time == microseconds(record))
     else:

@@ -14,6 +14,8 @@ from flower_ppfl.records.times import SECOND
 # A spreadsheet keeps 15 digits, and saves no fewer than 6, or 3 in scientific notation.
 MOST_DIGITS = 15
 _LOSS, _LOSS_SCIENTIFIC = Decimal("1e-5"), Decimal("1e-2")
+# pandas reads 17 digits, leading zeros included, and gets the last bits wrong.
+_DECIMALS, _BITS = Decimal("1e-16"), Decimal("1e-15")
 _DAY = 86_400 * SECOND
 _SERIAL_OF_1970 = 25_569
 
@@ -21,6 +23,7 @@ _SERIAL_OF_1970 = 25_569
 class Likeness(Enum):
     SAME = "the same value, in any spelling"
     ROUNDED = "a number that lost digits"
+    INEXACT = "a long number that was read a few bits off, as pandas does by default"
     BLURRED = "a value that lost precision, or can be read in two ways"
     CHANGED = "another value"
 
@@ -37,8 +40,16 @@ def compare_number(cell: str, exact: float, separator: str) -> Likeness:
             for rule in (ROUND_HALF_UP, ROUND_HALF_EVEN, ROUND_DOWN)
             for value in (true, Decimal(exact))
         )
-        if shown in roundings and abs(shown - true) <= loss * abs(true):
+        error = abs(shown - true)
+        if error < _DECIMALS and error <= _LOSS * abs(true):
+            return Likeness.INEXACT
+        if shown in roundings and error <= loss * abs(true):
             return Likeness.ROUNDED
+        # Short numbers of everyday size are read exactly.
+        if error <= _BITS * abs(true) and (
+            digits(repr(exact)) >= MOST_DIGITS or "e" in repr(exact)
+        ):
+            return Likeness.INEXACT
     readings = set()
     for mark in (".", ","):
         with suppress(ValueError):
@@ -68,11 +79,10 @@ def compare_time(cell: str, exact: int) -> Likeness:
 
 
 def compare_text(cell: str, exact: str) -> Likeness:
-    same = unicodedata.normalize("NFC", cell.strip()) in (
-        as_text(exact),
-        as_text(exact).removeprefix("'"),
-        exact,
-    )
+    spellings = [as_text(exact), as_text(exact).removeprefix("'"), exact]
+    if exact.isdecimal():  # A data frame writes the class 1 as 1.0 once any label is missing.
+        spellings += f"{exact}.0", f"{exact},0"
+    same = unicodedata.normalize("NFC", cell.strip()) in spellings
     return Likeness.SAME if same else Likeness.CHANGED
 
 

@@ -3,13 +3,14 @@
 import os
 from datetime import datetime
 
-from sqlalchemy import Connection, func, or_, select
+from sqlalchemy import Connection, Table, func, select
 
 from flower_ppfl.audit.anchoring import own_account
-from flower_ppfl.audit.batches import stored_batches
-from flower_ppfl.audit.leaves import LEAF_COLUMNS, stored_leaf
+from flower_ppfl.audit.forest import Forest
+from flower_ppfl.audit.leaves import Leaf, leaf_columns, stored_leaf
 from flower_ppfl.audit.periods import Span
-from flower_ppfl.audit.verdict import Found, Verdict, compare
+from flower_ppfl.audit.stored import stored_batches
+from flower_ppfl.audit.verdict import Found, FoundBatches, Verdict, compare, contents
 from flower_ppfl.chain.accounts import parse_address
 from flower_ppfl.chain.connection import Chain, open_chain
 from flower_ppfl.chain.roots import Anchor
@@ -54,49 +55,70 @@ def _audit(connection: Connection, address: str, everything: list[Anchor], span:
     stored = stored_batches(connection)
     roots = {anchor.root for anchor in everything}
     unsent = {number for number, batch in stored.items() if batch.root not in roots}
-    found = _found(connection, stored, span)
+    tables = schema.anchored_tables(connection)
+    found = _found(connection, tables, stored, span)
     verdict = compare(
         address,
         [anchor for anchor in everything if span.covers(anchor)],
-        [batch for n, batch in found.items() if n not in unsent or batch.tree.root() in roots],
+        [batch for n, batch in found.items() if n not in unsent or batch.root in roots],
     )
-    table = schema.records.c
-    loose = select(func.count()).where(table.batch.is_(None))
-    if span != Span():
-        loose = loose.where(table.time >= span.start, table.time < span.end)
-    waiting = connection.scalar(loose) or 0
-    newer = 0
-    if verdict.span:
-        newer = connection.scalar(loose.where(table.time >= verdict.span.end)) or 0
-    overdue = waiting - newer + sum(len(found[n].tree) for n in unsent & found.keys())
-    if overdue:
+    pending = [found[number] for number in unsent & found.keys()]
+    labels = sum(batch.labels for batch in pending)
+    overdue, newer = [sum(batch.count for batch in pending) - labels, labels], [0, 0]
+    for kind, table in enumerate(tables):
+        time = table.c.time
+        loose = select(func.count()).where(table.c.batch.is_(None))
+        if span != Span():
+            loose = loose.where(time >= span.start, time < span.end)
+        if verdict.span:
+            newer[kind] = connection.scalar(loose.where(time >= verdict.span.end)) or 0
+        overdue[kind] += (connection.scalar(loose) or 0) - newer[kind]
+    if any(overdue):
         verdict.doubts.append(
-            f"{counted(overdue, 'record')} came late or were never anchored, and cannot be "
+            f"{contents(*overdue)} came late or were never anchored, and cannot be "
             "checked. If they are genuine, run flower-ppfl anchor."
         )
-    if newer:
-        verdict.notes.append(f"Not checked: {counted(newer, 'newer record')}, not anchored yet.")
+    if any(newer):
+        labelled = f" with {counted(newer[1], 'later label')}" if newer[1] else ""
+        verdict.notes.append(
+            f"Not checked: {counted(newer[0], 'newer record')}{labelled}, not anchored yet."
+        )
+    if schema.labels in tables and (astray := _astray(connection)):
+        verdict.findings.append(
+            f"{counted(astray, 'later label')} with another time than the record's"
+        )
     return verdict
 
 
-def _found(connection: Connection, stored: dict[int, Anchor], span: Span) -> dict[int, Found]:
-    table, batches = schema.records.c, schema.batches.c
-    query = select(*LEAF_COLUMNS, table.batch).where(table.batch.is_not(None))
-    if span != Span():
-        covered = select(batches.id).where(
-            batches.period_start * SECOND < span.end, batches.period_end * SECOND > span.start
-        )
-        timely = (table.time >= span.start) & (table.time < span.end)
-        query = query.where(or_(table.batch.in_(covered), timely))
-    found: dict[int, Found] = {}
-    for row in stream(connection, query):
-        batch = row[-1]
-        try:
-            leaf, data = stored_leaf(row)
-            time = leaf.time
-        except StorageError:  # It counts as a record, and one that matches no anchor.
-            time, data = span.start, b""
-        if batch not in found:
-            found[batch] = Found(stored[batch].start * SECOND if batch in stored else time)
-        found[batch].add(time, data)
+def _found(
+    connection: Connection, tables: list[Table], stored: dict[int, Anchor], span: Span
+) -> dict[int, Found]:
+    batches = schema.batches.c
+    covered = select(batches.id).where(
+        batches.period_start * SECOND < span.end, batches.period_end * SECOND > span.start
+    )
+    # A damaged row counts as a record, and one that matches no anchor.
+    damaged = Leaf(b"", span.start, "", "", 0, "", 0, 0, 0, {}), b""
+    with Forest[int]() as forest:
+        collected = FoundBatches(forest)
+        for table in tables:
+            batch, time = table.c["batch", "time"]
+            query = select(*leaf_columns(table), batch).where(batch.is_not(None))
+            if span != Span():
+                query = query.where(batch.in_(covered) | (time >= span.start) & (time < span.end))
+            for row in stream(connection, query):
+                try:
+                    collected.add(row[-1], *stored_leaf(row))
+                except StorageError:
+                    collected.add(row[-1], *damaged)
+        found = collected.finish()
+    for number in found.keys() & stored.keys():
+        found[number].time = stored[number].start * SECOND
     return found
+
+
+def _astray(connection: Connection) -> int:
+    """A label that is dated later than its record could pass for one of a period to come."""
+    labels = schema.labels
+    query = select(func.count()).join_from(labels, schema.records, schema.same_record(labels))
+    return connection.scalar(query.where(labels.c.time != schema.records.c.time)) or 0

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from flower_ppfl.audit.leaves import Tree
+from flower_ppfl.audit.forest import Forest
+from flower_ppfl.audit.leaves import Leaf
 from flower_ppfl.audit.periods import Span, extent
 from flower_ppfl.chain.accounts import parse_address
 from flower_ppfl.chain.connection import Chain
@@ -33,6 +34,8 @@ class Verdict:
     doubts: list[str] = field(default_factory=list)
     #: What lies outside this audit, and what else an auditor should know.
     notes: list[str] = field(default_factory=list)
+    #: The later labels that matched.
+    labels: int = 0
 
     @property
     def status(self) -> int:
@@ -46,16 +49,36 @@ class Found:
 
     #: A time by which to name their period.
     time: int
-    tree: Tree = field(default_factory=Tree)
+    root: bytes = b""
+    count: int = 0
+    #: How many of them are later labels, and how many readings stand behind training records.
+    labels: int = 0
+    readings: int = 0
     earliest: int = LATEST
     latest: int = EARLIEST
 
-    def add(self, time: int, data: bytes) -> None:
-        self.tree.add(data)
-        if time < self.earliest:
-            self.earliest = time
-        if time > self.latest:
-            self.latest = time
+
+class FoundBatches:
+    """Collects leaves by the batch that they claim. ``forest`` holds their hashes."""
+
+    def __init__(self, forest: Forest[int]) -> None:
+        self._forest = forest
+        self._found: dict[int, Found] = {}
+
+    def add(self, batch: int, leaf: Leaf, data: bytes) -> None:
+        self._forest.add(batch, data)
+        found = self._found.get(batch) or self._found.setdefault(batch, Found(leaf.time))
+        found.labels += leaf.added is not None
+        found.readings += leaf.training_readings
+        if leaf.time < found.earliest:
+            found.earliest = leaf.time
+        if leaf.time > found.latest:
+            found.latest = leaf.time
+
+    def finish(self) -> dict[int, Found]:
+        for batch, root in self._forest.roots().items():
+            self._found[batch].root, self._found[batch].count = root
+        return self._found
 
 
 class Periods:
@@ -84,14 +107,16 @@ def compare(organisation: str, anchors: list[Anchor], batches: Iterable[Found]) 
     verdict = Verdict(organisation, len(anchors), span=extent(anchors) if anchors else None)
     verdict.anchored_by = max((anchor.time for anchor in anchors), default=0)
     unmatched = {anchor.root: anchor for anchor in anchors}
-    strays = []
+    strays, matched = [], {}
     for batch in batches:
-        anchor = unmatched.get(batch.tree.root())
-        if anchor is None or anchor.count != len(batch.tree):
+        anchor = unmatched.get(batch.root)
+        if anchor is None or anchor.count != batch.count:
             strays.append(batch)
             continue
         del unmatched[anchor.root]
-        verdict.records += anchor.count
+        verdict.records += batch.count - batch.labels
+        verdict.labels += batch.labels
+        matched[anchor.root] = batch
         if batch.earliest not in Span.of(anchor) or batch.latest not in Span.of(anchor):
             verdict.findings.append(f"period {Span.of(anchor)}: it has records of other times")
 
@@ -102,9 +127,9 @@ def compare(organisation: str, anchors: list[Anchor], batches: Iterable[Found]) 
     broken, periods = Periods(unmatched.values()), Periods(anchors)
     for batch in strays:
         if span := broken.find(batch.time):
-            found[span] += len(batch.tree)
+            found[span] += batch.count
         else:
-            added = counted(len(batch.tree), "record")
+            added = counted(batch.count, "record")
             verdict.findings.append(f"{periods.name(batch.time)}: {added} added")
     for span, count in sorted(anchored.items()):
         what = "removed" if found[span] < count else "added" if found[span] > count else "changed"
@@ -113,21 +138,29 @@ def compare(organisation: str, anchors: list[Anchor], batches: Iterable[Found]) 
         )
     if not anchors:
         verdict.doubts.append(f"{organisation} has no anchors to check against.")
-    verdict.notes += _additions(anchors)
+    verdict.notes += _additions(anchors, matched)
     return verdict
 
 
-def _additions(anchors: list[Anchor]) -> list[str]:
+def _additions(anchors: list[Anchor], matched: dict[bytes, Found]) -> list[str]:
     """Anyone who holds the organisation's key can add to a period, so an auditor should know."""
     first: dict[Span, Anchor] = {}
     later = [a for a in anchors if first.setdefault(Span.of(a), a) is not a]
     if not later:
         return []
-    records = counted(sum(anchor.count for anchor in later), "record")
+    labels = sum(matched[anchor.root].labels for anchor in later if anchor.root in matched)
+    added = contents(sum(anchor.count for anchor in later) - labels, labels)
     return [
-        f"Anchored as additions to earlier periods: {records}, most recently at "
+        f"Anchored as additions to earlier periods: {added}, most recently at "
         f"{format_time(later[-1].time * SECOND)} for {Span.of(later[-1])}."
     ]
+
+
+def contents(records: int, labels: int) -> str:
+    """Name a number of records and of later labels."""
+    if not labels:
+        return counted(records, "record")
+    return f"{counted(records, 'record')} and " * bool(records) + counted(labels, "later label")
 
 
 def origin(chain: Chain, organisation: str) -> dict[str, str]:

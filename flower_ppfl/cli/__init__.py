@@ -20,6 +20,8 @@ _COMMANDS = {
     "identity": ("all", "print a node's public identity key"),
     "roster": ("all", "build a roster of identity keys for nodes to pin"),
     "ingest": ("records", "store a file of sensor readings, noised on the way in"),
+    "label": ("records", "label the stored records of a time range, without changing them"),
+    "records": ("records", "show what a node has stored, by device and label"),
     "budget": ("noise", "show the privacy that a node has spent, or start its ledger"),
     "chain": ("chain", "deploy and administer the contracts"),
     "rewards": ("chain", "show balances and contributions, or pay what is owed"),

@@ -7,12 +7,16 @@ import time
 
 from flower_ppfl.audit import anchor
 from flower_ppfl.audit.anchoring import HOUR, own_account
+from flower_ppfl.audit.batches import half_written
 from flower_ppfl.audit.periods import Span
+from flower_ppfl.audit.stored import later_labels
+from flower_ppfl.audit.verdict import contents
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.errors import ChainError
 from flower_ppfl.cli.chain_option import add_chain_option
 from flower_ppfl.cli.record_options import add_store_options
 from flower_ppfl.errors import StorageError
+from flower_ppfl.records import open_store
 from flower_ppfl.records.names import counted
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": HOUR, "d": 24 * HOUR}
@@ -27,12 +31,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--period", type=_seconds, default=HOUR, help="like 90s, 15m, 1h or 1d (default: 1h)")
     add("--watch", action="store_true", help="keep running, and anchor each period when it ends")
     add("--new-store", action="store_true", help="go on after the node's earlier store was lost")
+    add("--many-roots", action="store_true", help="send over 1,000 roots to a shared chain")
 
 
 def run(args: argparse.Namespace) -> int:
     if not args.watch:
         if not _anchor(args):
             print("Nothing new to anchor.")
+        with open_store(args.node, args.db) as store, store.reading() as connection:
+            if waiting := half_written(connection):
+                print(
+                    f"Left out {counted(waiting, 'record')} whose line may be half written. "
+                    "Ingest the file again when it has grown, or with --finished."
+                )
         return 0
     print("Anchoring each period when it ends. Stop with Ctrl-C.", flush=True)
     poll = min(args.period, _POLL_SECONDS)
@@ -52,12 +63,16 @@ def _anchor(args: argparse.Namespace) -> bool:
         chain=args.chain and open_chain(args.chain),
         ended_only=args.watch,
         new_store=args.new_store,
+        many_roots=args.many_roots,
     )
     if not added:
         return False
+    with open_store(args.node, args.db) as store, store.reading() as connection:
+        labels = later_labels(connection, {one.root for one in added})
     for one in added if len(added) <= _MOST_LISTED else ():
-        print(f"{Span.of(one)}  0x{one.root.hex()}  {counted(one.count, 'record')}")
-    records = counted(sum(one.count for one in added), "record")
+        held = contents(one.count - labels[one.root], labels[one.root])
+        print(f"{Span.of(one)}  0x{one.root.hex()}  {held}")
+    records = contents(sum(one.count for one in added) - labels.total(), labels.total())
     address = own_account(args.node).address
     print(f"Anchored {records} under {counted(len(added), 'root')}, as {address}.", flush=True)
     return True

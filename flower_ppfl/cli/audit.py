@@ -5,6 +5,7 @@ import traceback
 from pathlib import Path
 
 from flower_ppfl.audit import Verdict, audit_export, audit_proof, audit_store
+from flower_ppfl.audit.verdict import contents
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.cli.chain_option import add_chain_option
 from flower_ppfl.cli.record_options import add_range_options, add_store_options
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 def _show(verdict: Verdict) -> None:
     if verdict.status == 0:
         print(
-            f"Intact: {counted(verdict.records, 'record')} of {verdict.span}, "
+            f"Intact: {contents(verdict.records, verdict.labels)} of {verdict.span}, "
             f"as {verdict.organisation} had anchored them by "
             f"{format_time(verdict.anchored_by * SECOND)} ({counted(verdict.anchors, 'root')})."
         )

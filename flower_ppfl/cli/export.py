@@ -5,6 +5,7 @@ from datetime import datetime
 from pathlib import Path
 
 from flower_ppfl.audit import export, prove
+from flower_ppfl.audit.verdict import contents
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.cli.chain_option import add_chain_option
 from flower_ppfl.cli.record_options import add_range_options, add_store_options, iso_time
@@ -34,7 +35,12 @@ def run(args: argparse.Namespace) -> int:
         print(f"Wrote one record and its proof to {args.file}.")
         return 0
     result = export(args.node, args.file, args.db, start=args.start, end=args.end, chain=chain)
-    print(f"Wrote {counted(result.records, 'record')} to {args.file}: all of {result.span}.")
+    print(f"Wrote {contents(result.records, result.labels)} to {args.file}: all of {result.span}.")
+    if result.test_records:
+        print(
+            f"It includes {counted(result.test_records, 'raw test record')}, without noise. "
+            "A period is exported whole; to avoid them, choose others with --from and --until."
+        )
     if result.unanchored:
         print(f"Left out {result.unanchored:,} not anchored yet. Run flower-ppfl anchor first.")
     return 0

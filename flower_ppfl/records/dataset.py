@@ -14,10 +14,12 @@ from sqlalchemy import select
 
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.logs import logger
+from flower_ppfl.noise.dp_sgd import protecting_records
 from flower_ppfl.records import schema
 from flower_ppfl.records.factory import FACTORY_FILE, Factory, load_factory
 from flower_ppfl.records.names import folded
-from flower_ppfl.records.store import open_store, parse_readings, stream
+from flower_ppfl.records.overlap import tell_ledger, thinning
+from flower_ppfl.records.store import later_label, open_store, parse_readings, stream
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +45,8 @@ def load_dataset(
     """Load a node's labelled records, with the devices' parts joined.
 
     Under device noise the training set holds noised records only. A record that lacks its label
-    or a device's part is left out, with a warning.
+    or a device's part is left out, with a warning. Each record has its newest label. For DP-SGD,
+    windows that overlap are thinned out, so that no reading is in two.
 
     Parameters
     ----------
@@ -65,7 +68,7 @@ def load_dataset(
     values, noised, labels = array("d"), array("b"), array("q")
     readings = left_out = 0
     for parts in _parts_of_records(folder, factory, test, db):
-        found = {folded(part.label) for part in parts if part.label is not None}
+        found = _labels(parts)
         whole = len(parts) == len(factory.devices) and len({part.block for part in parts}) == 1
         if not whole or len(found) != 1 or not found <= classes.keys():
             left_out += 1
@@ -96,8 +99,26 @@ def _parts_of_records(
     if factory.device_noise and not test:
         query = query.where(table.noised == 1)
     with open_store(folder, db, factory=factory) as store, store.reading() as connection:
-        for _, parts in groupby(stream(connection, query), lambda row: (row.source, row.position)):
-            yield list(parts)
+        query = query.add_columns(*(later_label(connection, name) for name in ("label", "added")))
+        stride = 1
+        if not test:
+            tell_ledger(connection, Path(folder), factory, store.id)
+            if factory.dp_sgd or protecting_records.get():
+                stride = thinning(connection, factory)
+        # Which records stay depends on their positions alone.
+        whole = 0
+        for _, group in groupby(stream(connection, query), lambda row: (row.source, row.position)):
+            parts = list(group)
+            if len(parts) < len(factory.devices) or whole % stride == 0:
+                yield parts
+            whole += len(parts) == len(factory.devices)
+
+
+def _labels(parts: list[Any]) -> set[str]:
+    """Return the newest later label of any part, or else all that the parts were stored with."""
+    if later := [(part.later_added, part.later_label) for part in parts if part.later_label]:
+        return {folded(max(later)[1])}
+    return {folded(part.label) for part in parts if part.label is not None}
 
 
 def _values(part: Any, names: Sequence[str]) -> list[float]:

@@ -1,59 +1,33 @@
-"""One device's path from readings to stored records: steps, labels, repeats, noise."""
+"""One stream of a device's readings on its way to the store: its steps, labels and repeats."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.records.factory import Device, Factory
 from flower_ppfl.records.names import folded
+from flower_ppfl.records.overlap import overlap
 from flower_ppfl.records.readings import Readings
+from flower_ppfl.records.rows import Extent
 from flower_ppfl.records.steps import Pipeline
-
-if TYPE_CHECKING:
-    from flower_ppfl.records.release import Releaser
-    from flower_ppfl.records.writer import Writer
-
-
-@dataclass
-class Summary:
-    """What became of the readings, counted for each device and added up."""
-
-    #: New records in the store.
-    stored: int = 0
-    #: Rows or windows that were there already.
-    duplicates: int = 0
-    #: Rows or windows that a cleaning step left out.
-    dropped: int = 0
-    #: Rows or windows that do not yet fill a block, and were not released.
-    held_back: int = 0
-
-    def remarks(self) -> list[str]:
-        """Say what happened, besides what was stored or held back."""
-        counts = (self.duplicates, "already stored"), (self.dropped, "dropped for missing readings")
-        return [f"{count:,} {what}" for count, what in counts if count]
-
-    def held_back_remark(self) -> str:
-        """Say what waits for its block, if anything."""
-        return f"{self.held_back:,} held back, as they fill no block." if self.held_back else ""
+from flower_ppfl.records.summary import Summary
 
 
 class Intake:
-    """Takes one stream of a device's readings. With a ``releaser``, only noised rows are stored."""
+    """Takes one stream of a device's readings, which will be stored ``noised`` or raw."""
 
     def __init__(
-        self, factory: Factory, device: Device, pipeline: Pipeline, releaser: Releaser | None
+        self, factory: Factory, device: Device, pipeline: Pipeline, *, noised: bool
     ) -> None:
         self.device = device
-        self._factory, self._pipeline, self._releaser = factory, pipeline, releaser
+        self._factory, self._pipeline, self._noised = factory, pipeline, noised
         self._classes = {folded(name): name for name in factory.classes}
-        #: Rows that wait for their block to fill.
-        self.waiting: Readings | None = None
+        #: The stream's last row that was offered to the store, if any was.
+        self.previous: Extent | None = None
 
     def copy(self) -> Intake:
         """Return an intake that goes on from here, and leaves this one as it is."""
@@ -65,34 +39,21 @@ class Intake:
         """Run every check and step that needs no store."""
         before = self._pipeline.dropped
         for rows in self._pipeline.run(readings):
+            if self._noised and overlap(self.device) > 1:
+                if rows.ends is None:
+                    raise ConfigError(
+                        "The config's windows overlap, so a reading would be noised more than "
+                        "once. Give the raw readings, or cut windows whose hop is their size."
+                    )
+                summary.thinned = True
             distinct = _without_repeats(self._with_classes(rows))
             summary.duplicates += len(rows) - len(distinct)
             yield distinct
         summary.dropped += self._pipeline.dropped - before
 
-    def store(self, rows: Readings, writer: Writer, summary: Summary) -> None:
-        """Add what `prepare` yielded."""
-        offered = len(rows)
-        if self.waiting is not None:
-            rows = self.waiting + rows[~np.isin(rows.keys()[1], self.waiting.keys()[1])]
-            offered += len(self.waiting)
-        rows = writer.unseen(rows)
-        summary.duplicates += offered - len(rows)
-        if self._releaser is None:
-            if len(rows):
-                writer.add_raw(rows)
-            summary.stored += len(rows)
-            return
-        left = np.ones(len(rows), dtype=bool)
-        for released, members in self._releaser.release(self.device.name, rows):
-            writer.add_noised(released, rows[members])
-            summary.stored += len(released)
-            left[members] = False
-        self.waiting = rows[left] if left.any() else None
-
     def _with_classes(self, rows: Readings) -> Readings:
         labels = set(rows.labels.tolist()) - {None}
-        if labels and self._releaser is not None and not self._factory.public_labels:
+        if labels and self._noised and not self._factory.public_labels:
             _require_private_labels(rows, self._factory)
         if not self._classes:
             return rows
@@ -131,6 +92,7 @@ def _without_repeats(rows: Readings) -> Readings:
         row = int(differs.argmax())
         raise DataError(
             f"{rows.place(row)}: the time repeats that of {rows.place(earlier[row])}, with other "
-            "readings. Write times with more digits; if the clocks went back, give --timezone."
+            "readings. Write times with more digits, or keep one with --duplicates first or last. "
+            "If the clocks went back, give --timezone."
         )
     return rows[np.sort(first)]

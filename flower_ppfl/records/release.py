@@ -1,6 +1,9 @@
 """Joins a factory's config and store to the device mechanism and the node's ledger."""
 
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,15 +11,26 @@ from numpy.typing import NDArray
 
 from flower_ppfl.noise import DeviceNoise, Ledger
 from flower_ppfl.noise.release import Device
-from flower_ppfl.records.factory import DeviceNoiseSettings, Factory
-from flower_ppfl.records.readings import Readings
+from flower_ppfl.records.factory import DeviceNoiseSettings, Factory, node_factory
+from flower_ppfl.records.overlap import tell_ledger
+from flower_ppfl.records.rows import Rows
+from flower_ppfl.records.store import NoStoreError, open_store
 
 
 class Releaser:
-    """Noises rows that the store has never seen. The ledger is charged before the first."""
+    """Noises rows that the store has never seen. The ledger is charged before the first.
+
+    In a ``dry_run`` nothing is charged or drawn, and every released value is 0.
+    """
 
     def __init__(
-        self, factory: Factory, settings: DeviceNoiseSettings, folder: Path, store_id: str
+        self,
+        factory: Factory,
+        settings: DeviceNoiseSettings,
+        folder: Path,
+        store_id: str,
+        *,
+        dry_run: bool,
     ) -> None:
         self._noise = DeviceNoise(
             epsilon=settings.epsilon,
@@ -27,18 +41,35 @@ class Releaser:
             classes=factory.classes,
             public_labels=factory.public_labels,
         )
-        self._ledger = Ledger(folder)
+        self.public_labels = factory.public_labels
+        self._ledger, self._dry_run = Ledger(folder), dry_run
         # The first device reports private labels. If another becomes first, it may report the
         # same records' labels again, so the ledger must count that as a further release.
         private = factory.classes and not factory.public_labels
-        self._dataset = f"store {store_id}" + (f" by {factory.devices[0].name}" if private else "")
+        self._labeller = factory.devices[0].name if private else None
+        self._dataset = f"store {store_id}" + (f" by {self._labeller}" if private else "")
         self._open: dict[str, Device] = {}
 
-    def release(self, device: str, rows: Readings) -> Iterator[tuple[Readings, NDArray[np.intp]]]:
+    def needs_labels(self, device: str) -> bool:
+        """Tell whether a record that this device stored without a label could never get one."""
+        return bool(self._noise.classes) and (self._noise.block > 1 or device == self._labeller)
+
+    def clipped(self, device: str, rows: Rows) -> Counter[str]:
+        """Count each signal's values that lie outside its bounds."""
+        low, high = np.array(self._noise.bounds[device]).T
+        outside = ((rows.values < low) | (rows.values > high)).sum(axis=0)
+        return +Counter(dict(zip(rows.signals, outside.tolist(), strict=True)))
+
+    def release(self, device: str, rows: Rows) -> Iterator[tuple[Rows, NDArray[np.intp]]]:
         """Yield noised rows, each dated as its first member, and the numbers of all members."""
-        labelled = rows.labels.astype(bool)
-        for group in (np.flatnonzero(labelled), np.flatnonzero(~labelled)):
-            if len(group) < self._noise.block:
+        labelled, whole = rows.labels.astype(bool), self._in_whole_blocks(rows)
+        for group in (whole[labelled[whole]], whole[~labelled[whole]]):
+            if not len(group):
+                continue
+            if self._dry_run:
+                firsts = rows[group[:: self._noise.block]]
+                nothing = np.full(len(firsts), None) if self._labeller else firsts.labels
+                yield replace(firsts, values=np.zeros_like(firsts.values), labels=nothing), group
                 continue
             if device not in self._open:
                 self._open[device] = self._noise.open(
@@ -46,10 +77,25 @@ class Releaser:
                 )
             labels = rows.labels[group].tolist() if labelled[group[0]] else None
             out = self._open[device].release(rows.values[group], labels)
-            if len(out.values):
-                members = group[out.members]
-                released = np.array(out.labels or [None] * len(members), dtype=object)
-                yield (
-                    rows[members[:, 0]].replaced(values=out.values, labels=released),
-                    members.ravel(),
-                )
+            members = group[out.members]
+            released = np.array(out.labels or [None] * len(members), dtype=object)
+            yield replace(rows[members[:, 0]], values=out.values, labels=released), members.ravel()
+
+    def _in_whole_blocks(self, rows: Rows) -> NDArray[np.intp]:
+        """Return the numbers of the rows that fill blocks, so that the others cost nothing yet."""
+        block = self._noise.block
+        if block == 1:
+            return np.arange(len(rows))
+        by_label: dict[str | None, list[int]] = {}
+        for row, label in enumerate(rows.labels.tolist()):
+            by_label.setdefault(label, []).append(row)
+        whole = (row for own in by_label.values() for row in own[: len(own) // block * block])
+        return np.array(sorted(whole), dtype=np.intp)
+
+
+def state_overlap(folder: Path) -> None:
+    """Tell a node's ledger of the overlapping windows in its store, if it has one."""
+    factory = node_factory(folder)
+    if factory.devices:
+        with suppress(NoStoreError), open_store(folder) as store, store.reading() as connection:
+            tell_ledger(connection, folder, factory, store.id)

@@ -12,7 +12,18 @@ from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
-from sqlalchemy import URL, Connection, Engine, create_engine, inspect, make_url, select
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    Label,
+    create_engine,
+    func,
+    inspect,
+    make_url,
+    null,
+    select,
+)
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from flower_ppfl.core import storage
@@ -43,6 +54,10 @@ _CREATION_LOCKS = {
 }
 
 
+class NoStoreError(StorageError):
+    """Nothing was ever stored there."""
+
+
 @dataclass(frozen=True)
 class Record:
     """One device's part of a stored record."""
@@ -51,17 +66,21 @@ class Record:
     device: str
     time: datetime
     values: dict[str, float]
+    #: Its newest label.
     label: str | None
     test: bool
     noised: bool
     #: How many readings the values are the mean of.
     block: int
+    #: The label that it was stored with.
+    first_label: str | None = None
 
 
 class Store:
     """An open database. Get one from `open_store`, and close it or use it in ``with``."""
 
     def __init__(self, url: URL, *, create: bool) -> None:
+        self._outdated = False
         self._sqlite = url.get_backend_name() == "sqlite"
         #: Where the store is, without any password.
         self.name = str(url.database if self._sqlite else url.set(query={}))
@@ -99,16 +118,17 @@ class Store:
         if end is not None:
             query = query.where(table.time < microseconds(end))
         with self.reading() as connection:
-            for row in stream(connection, query):
+            for row in stream(connection, query.add_columns(newest_label(connection))):
                 yield Record(
                     row.id,
                     row.device,
                     as_datetime(row.time),
                     parse_readings(row.id, row.readings),
-                    row.label,
+                    row.newest_label,
                     bool(row.test),
                     bool(row.noised),
                     row.block,
+                    row.label,
                 )
 
     @contextmanager
@@ -120,6 +140,9 @@ class Store:
     @contextmanager
     def writing(self) -> Iterator[Connection]:
         """Change the store, whole or not at all, while other writers wait."""
+        if self._outdated:
+            self._create()
+            self._outdated = False
         with self._connection("BEGIN IMMEDIATE", "READ COMMITTED") as connection:
             connection.execute(select(schema.header.c.one).with_for_update())
             yield connection
@@ -149,7 +172,9 @@ class Store:
             header = self._header()
         if header is None:
             raise self._absent()
-        storage.require_version(self.name, header.version, schema.VERSION)
+        self._outdated = header.version == 1
+        if not self._outdated:
+            storage.require_version(self.name, header.version, schema.VERSION)
         return str(header.id)
 
     def _header(self) -> Any:
@@ -159,6 +184,7 @@ class Store:
             return connection.execute(select(*schema.header.c["version", "id"])).first()
 
     def _create(self) -> None:
+        """Make the tables that are missing: all of them, or those that version 1 lacked."""
         with self._connection("BEGIN IMMEDIATE", "READ COMMITTED") as connection:
             if lock := _CREATION_LOCKS.get(connection.dialect.name):
                 connection.exec_driver_sql(lock)
@@ -166,11 +192,13 @@ class Store:
             if connection.scalar(select(schema.header.c.one)) is None:
                 row = {"one": 1, "version": schema.VERSION, "id": secrets.token_hex(16)}
                 connection.execute(schema.header.insert(), {**row, "noised": 0})
+            outdated = schema.header.update().where(schema.header.c.version == 1)
+            connection.execute(outdated.values(version=schema.VERSION))
             connection.commit()
             connection.invalidate()  # Ending the session frees the lock.
 
     def _absent(self) -> StorageError:
-        return StorageError(
+        return NoStoreError(
             f"There is no record store at {self.name}. "
             "Run flower-ppfl ingest first, or check --node and --db."
         )
@@ -210,6 +238,28 @@ def stream(connection: Connection, query: Any) -> Iterator[Any]:
         yield from rows
 
 
+def later_label(connection: Connection, column: str) -> Label[Any]:
+    """Return a column for a query of records: this one of the newest later label."""
+    if not schema.is_current(connection):
+        return null().label(f"later_{column}")
+    later = schema.labels.c
+    own = schema.same_record(schema.labels)
+    newest = select(later[column]).where(own).order_by(later.added.desc()).limit(1)
+    return newest.scalar_subquery().label(f"later_{column}")
+
+
+def newest_label(connection: Connection) -> Label[Any]:
+    """Return a column for a query of records: the label that counts now."""
+    later = later_label(connection, "label")
+    return func.coalesce(later, schema.records.c.label).label("newest_label")
+
+
+def new_salts(count: int) -> list[bytes]:
+    size = schema.SALT_BYTES
+    drawn = os.urandom(size * count)
+    return [drawn[at : at + size] for at in range(0, len(drawn), size)]
+
+
 def parse_readings(record: int, text: str) -> dict[str, float]:
     """Decode the ``readings`` column."""
     try:
@@ -219,8 +269,8 @@ def parse_readings(record: int, text: str) -> dict[str, float]:
     return values
 
 
-def damaged(record: int) -> StorageError:
-    return StorageError(f"Record {record} is damaged. Restore the database from a backup.")
+def damaged(number: int, what: str = "Record") -> StorageError:
+    return StorageError(f"{what} {number} is damaged. Restore the database from a backup.")
 
 
 def _url(db: str) -> URL:

@@ -1,149 +1,159 @@
 """Adds one device's rows to the store, and knows which are there already."""
 
 import json
-import math
-import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from sqlalchemy import Connection, Table, select
 
-from flower_ppfl.errors import ConfigError, DataError
+from flower_ppfl.errors import ConfigError
 from flower_ppfl.records import schema
 from flower_ppfl.records.names import folded
-from flower_ppfl.records.readings import Readings
-from flower_ppfl.records.store import parse_readings
-from flower_ppfl.records.times import EARLIEST, LATEST, SECOND
+from flower_ppfl.records.rows import Extent, Rows
+from flower_ppfl.records.store import new_salts, parse_readings
 
 
 class Writer:
-    """Works inside the caller's transaction. ``start`` dates the rows that have no time."""
+    """Works inside the caller's transaction. Rows that it looks up must be of one source.
 
-    def __init__(self, connection: Connection, device: str, *, test: bool, start: int) -> None:
-        self._connection, self._device, self._test, self._start = connection, device, test, start
+    In a dry run ``connection`` leads to a scratch store, and the ``real`` one is only read.
+    """
 
-    def unseen(self, rows: Readings) -> Readings:
-        """Leave out what is stored. A raw record must equal its repeat; a noised one cannot."""
-        source, keys = rows.keys()
-        seen = {key for (key,) in self._find(schema.members, source, keys)}
-        if rows.ends is not None:
-            seen.update(keys[self._overlapping(source, keys, rows.ends)].tolist())
-        stored = self._find(schema.records, source, keys, "id", "readings", "label", "noised")
-        row_of = dict(zip(keys.tolist(), range(len(rows)), strict=True)) if stored else {}
-        for key, record, readings, label, noised in stored:
-            seen.add(key)
-            if not noised and not _same(rows, row_of[key], parse_readings(record, readings), label):
-                known_by, option = ("position", "--source") if source else ("time", "--device")
-                raise DataError(
-                    f"{rows.place(row_of[key])}: the device {self._device!r} already has other "
-                    f"readings for this {known_by}. Stored records never change, so correct the "
-                    f"file or use another {option}."
-                )
-        return rows[~np.isin(keys, list(seen))] if seen else rows
+    def __init__(
+        self, connection: Connection, real: Connection | None, device: str, *, test: bool
+    ) -> None:
+        self.connection, self.device = connection, device
+        self._real, self._test = real, test
 
-    def add_raw(self, rows: Readings) -> None:
-        if not self._test and self._connection.scalar(select(schema.header.c.noised)):
+    def select(self, table: Table, query: Any) -> list[Any]:
+        """Return the rows of a query of this table, from the real store too."""
+        found = list(self.connection.execute(query))
+        if self._real and (table in schema.FIRST_TABLES or schema.is_current(self._real)):
+            found += self._real.execute(query)
+        return found
+
+    def find(self, table: Table, rows: Rows, *columns: str) -> list[Any]:
+        """Return ``position`` and these columns of what a table has under the rows' keys."""
+        keys = rows.keys
+        query = select(*(table.c[name] for name in ("position", *columns))).where(
+            table.c.device == self.device, table.c.source == rows.sources[0]
+        )
+        # A file that follows on from the store is settled by one look at the index.
+        nearby = query.where(table.c.position.between(int(keys.min()), int(keys.max()))).limit(1)
+        if not self.select(table, nearby):
+            return []
+        return self.select(table, query.where(table.c.position.in_(keys.tolist())))
+
+    def used(self, rows: Rows, previous: Extent | None = None) -> NDArray[np.bool_]:
+        """Tell which rows have a reading that went into a stored window or block."""
+        if not rows.windows:
+            return np.isin(rows.keys, [key for (key,) in self.find(schema.members, rows)])
+        table, first = schema.members.c, int(rows.keys.min())
+        own = select(table.position, table.last).where(
+            table.device == self.device, table.source == rows.sources[0]
+        )
+        before = own.where(table.position < first).order_by(table.position.desc()).limit(1)
+        among = own.where(table.position.between(first, int(rows.lasts.max())))
+        taken = [*self.select(schema.members, before), *self.select(schema.members, among)]
+        return rows.sharing({(key, last) for key, last in taken}, previous)
+
+    def complete(self, row: Rows, *, changed: bool) -> None:
+        """Take one row in place of its unfinished record, which must not be anchored if changed."""
+        identity = {"device": self.device, "source": row.sources[0], "position": int(row.keys[0])}
+        if changed:
+            fields = {"readings": _texts(row)[0]} | (
+                {"label": row.labels[0]} if row.labels[0] else {}
+            )
+            self.connection.execute(schema.records.update().filter_by(**identity).values(fields))
+        self.connection.execute(schema.unfinished.delete().filter_by(**identity))
+        self._mark_unfinished(row)
+
+    def add_raw(self, rows: Rows) -> None:
+        noised = select(schema.header.c.one).where(schema.header.c.noised == 1)
+        if not self._test and self.select(schema.header, noised):
             raise ConfigError(
                 "This store holds noised records, but no [device_noise] is configured now. "
                 "Restore the factory config, or store raw records in another --db."
             )
         self._insert(rows, noised=False, block=1)
-        if rows.ends is not None:
+        self._mark_unfinished(rows)
+        if rows.windows:
             self._remember(rows)
 
-    def add_noised(self, rows: Readings, members: Readings) -> None:
+    def add_noised(self, rows: Rows, members: Rows) -> None:
         """Store released rows, and remember every reading that went into them."""
-        self._connection.execute(schema.header.update().values(noised=1))
+        self.connection.execute(schema.header.update().values(noised=1))
         block = len(members) // len(rows)
         self._insert(rows, noised=True, block=block)
-        if block > 1 or members.ends is not None:
+        if block > 1 or members.windows:
             self._remember(members)
 
-    def _remember(self, rows: Readings) -> None:
-        source, keys = rows.keys()
-        spans = zip(keys.tolist(), (keys if rows.ends is None else rows.ends).tolist(), strict=True)
-        shared = {"device": self._device, "source": source}
-        self._connection.execute(
+    def require_same_steps(self, outputs: Sequence[str]) -> None:
+        """Readings that were noised alone are not found among windows, nor the other way round."""
+        table = schema.records.c
+        query = select(table.id, table.readings).where(
+            table.device == self.device, table.noised == 1
+        )
+        for record in self.select(schema.records, query.limit(1)):
+            stored = parse_readings(record.id, record.readings)
+            if {*map(folded, stored)}.isdisjoint(map(folded, outputs)):
+                raise ConfigError(
+                    f"The device {self.device!r} has noised records of other signals or steps "
+                    "than the config has now, so a reading could be noised twice. Restore the "
+                    "config, or start a new database."
+                )
+
+    def _remember(self, rows: Rows) -> None:
+        self.connection.execute(
             schema.members.insert(),
-            [{**shared, "position": key, "last": end} for key, end in spans],
+            [
+                {"device": self.device, "source": source, "position": key, "last": last}
+                for source, (key, last) in zip(rows.sources.tolist(), rows.extents(), strict=True)
+            ],
         )
 
-    def _overlapping(
-        self, source: str, keys: NDArray[np.int64], ends: NDArray[np.int64]
-    ) -> NDArray[np.bool_]:
-        """Tell which windows reach into stored ones. On a coarse clock, neighbours may touch."""
-        table = schema.members.c
-        own = select(table.position, table.last).where(
-            table.device == self._device, table.source == source
-        )
-        before = own.where(table.position < int(keys.min())).order_by(table.position.desc())
-        among = own.where(table.position.between(int(keys.min()), int(ends.max())))
-        queries = before.limit(1), among.order_by(table.position)
-        spans = [tuple(span) for query in queries for span in self._connection.execute(query)]
-        starts, lasts = np.array([(EARLIEST, EARLIEST), *spans], dtype=np.int64).T
-        overlapping: NDArray[np.bool_] = lasts[starts[1:].searchsorted(ends)] > keys
-        return overlapping
+    def _mark_unfinished(self, rows: Rows) -> None:
+        for row in np.flatnonzero(rows.doubt):
+            fields = {"position": int(rows.keys[row]), "doubt": int(rows.doubt[row])}
+            self.connection.execute(
+                schema.unfinished.insert(),
+                {"device": self.device, "source": rows.sources[row], **fields},
+            )
 
-    def _find(self, table: Table, source: str, keys: NDArray[np.int64], *columns: str) -> list[Any]:
-        query = select(*(table.c[name] for name in ("position", *columns))).where(
-            table.c.device == self._device, table.c.source == source
-        )
-        # A file that follows on from the store is settled by one look at the index.
-        nearby = query.where(table.c.position.between(int(keys.min()), int(keys.max()))).limit(1)
-        if self._connection.execute(nearby).first() is None:
-            return []
-        return list(self._connection.execute(query.where(table.c.position.in_(keys.tolist()))))
-
-    def _insert(self, rows: Readings, *, noised: bool, block: int) -> None:
-        source, keys = rows.keys()
-        names = (json.dumps(name, ensure_ascii=False).replace("%", "%%") for name in rows.signals)
-        # A finite float's repr is JSON, and reads back to the same bits.
-        template = "{" + ",".join(f"{name}:%r" for name in names) + "}"
-        salts = np.frombuffer(os.urandom(schema.SALT_BYTES * len(rows)), f"V{schema.SALT_BYTES}")
+    def _insert(self, rows: Rows, *, noised: bool, block: int) -> None:
         shared = {
-            "device": self._device,
-            "source": source,
+            "device": self.device,
             "test": int(self._test),
             "noised": int(noised),
             "block": block,
         }
-        columns = (keys, self._times(rows), rows.values, rows.labels, salts)
-        self._connection.execute(
+        columns = (rows.sources, rows.keys, rows.times, rows.labels)
+        self.connection.execute(
             schema.records.insert(),
             [
                 {
                     **shared,
+                    "source": source,
                     "position": key,
                     "time": time,
-                    "readings": template % tuple(values),
+                    "readings": text,
                     "label": label,
                     "salt": salt,
                 }
-                for key, time, values, label, salt in zip(
-                    *(column.tolist() for column in columns), strict=True
+                for source, key, time, label, text, salt in zip(
+                    *(column.tolist() for column in columns),
+                    _texts(rows),
+                    new_salts(len(rows)),
+                    strict=True,
                 )
             ],
         )
 
-    def _times(self, rows: Readings) -> NDArray[np.int64]:
-        if rows.times is not None:
-            return rows.times.view(np.int64)
-        elapsed = np.rint(rows.positions * (SECOND / rows.sample_rate if rows.sample_rate else 0))
-        if not EARLIEST <= self._start + elapsed.min() <= self._start + elapsed.max() < LATEST:
-            raise DataError("Times fall outside 1900 to 2999. Check --start and the sample rate.")
-        times: NDArray[np.int64] = self._start + elapsed.astype(np.int64)
-        return times
 
-
-def _same(rows: Readings, row: int, stored: dict[str, float], label: str | None) -> bool:
-    """Allow for a spreadsheet's 15 digits and spelling, and for features from another NumPy."""
-    values = {folded(name): value for name, value in stored.items()}
-    return (
-        folded(label or "") == folded(rows.labels[row] or "")
-        and len(values) == len(rows.signals)
-        and all(
-            math.isclose(values.get(folded(name), math.nan), value, rel_tol=1e-13)
-            for name, value in zip(rows.signals, rows.values[row].tolist(), strict=True)
-        )
-    )
+def _texts(rows: Rows) -> list[str]:
+    names = (json.dumps(name, ensure_ascii=False).replace("%", "%%") for name in rows.signals)
+    # A finite float's repr is JSON, and reads back to the same bits.
+    template = "{" + ",".join(f"{name}:%r" for name in names) + "}"
+    return [template % tuple(values) for values in rows.values.tolist()]

@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flower_ppfl.audit.leaves import Leaf, Tree
+from flower_ppfl.audit.forest import Forest
+from flower_ppfl.audit.leaves import Leaf
 from flower_ppfl.audit.merkle import inclusion_path, leaf_hash, tree_root, verify_inclusion
 from flower_ppfl.errors import MalformedError, VerificationError
 
 LEAF = Leaf(bytes(range(16)), 1, "d", "", 2, "é", 0, 1, 50, {"b": -0.0, "a": 1.5})
+LABEL = LEAF._replace(noised=0, block=0, values={}, added=7)
 
 
 @pytest.fixture(scope="module")
@@ -52,17 +54,21 @@ def test_published_verifier_cases_valid_and_invalid(vectors):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 255, 8192, 8193, 20_001])
-def test_trees_of_any_size_follow_the_definition(size):
+def test_trees_of_any_size_follow_the_definition(size, monkeypatch):
+    monkeypatch.setattr("flower_ppfl.audit.forest._RUN", 2**12)
     records = [n.to_bytes(4) for n in range(size)]
-    tree = Tree(reversed(records))
-    root = by_the_book(sorted(map(leaf_hash, records)))
-    assert tree.root() == root
-    # NumPy ignores a string's trailing zero bytes, so prove a hash that has one.
-    for data in {records[0], min(records, key=lambda data: leaf_hash(data)[-1])}:
-        index, path = tree.proof(data)
-        verify_inclusion(leaf_hash(data), index, size, path, root)
-        with pytest.raises(VerificationError):
-            verify_inclusion(leaf_hash(data + b"!"), index, size, path, root)
+    hashes = sorted(map(leaf_hash, records))
+    with Forest() as forest:
+        for data in reversed(records):
+            forest.add("other", data[::-1] + b"!")
+            forest.add("ours", data)
+        root = by_the_book(hashes)
+        assert forest.roots()["ours"] == (root, size)
+        for data in {records[0], max(records, key=leaf_hash)}:
+            index, path = forest.proof("ours", data)
+            verify_inclusion(leaf_hash(data), index, size, path, root)
+            with pytest.raises(VerificationError):
+                verify_inclusion(leaf_hash(data + b"!"), index, size, path, root)
 
 
 def test_repeating_the_last_record_changes_the_root():
@@ -76,12 +82,19 @@ def test_canonical_bytes_are_as_documented():
     assert Leaf.decode(LEAF.encode()) == LEAF
 
 
-@given(st.integers(0, 73), st.integers(0, 2), st.binary(max_size=2))
-def test_whatever_decodes_encodes_to_the_same_bytes(at, removed, added):
-    data = LEAF.encode()[:at] + added + LEAF.encode()[at + removed :]
+def test_a_later_label_has_the_documented_bytes():
+    head = b"\2" + bytes(range(16)) + struct.pack(">qqBBIH", 1, 2, 0, 0, 0, 0)
+    assert LABEL.encode() == head + b"\0\1d" + b"\0\0" + b"\0\2\xc3\xa9" + struct.pack(">q", 7)
+    assert Leaf.decode(LABEL.encode()) == LABEL
+
+
+@pytest.mark.parametrize("original", [LEAF, LABEL], ids=["record", "label"])
+@given(at=st.integers(0, 73), removed=st.integers(0, 2), added=st.binary(max_size=2))
+def test_whatever_decodes_encodes_to_the_same_bytes(original, at, removed, added):
+    data = original.encode()[:at] + added + original.encode()[at + removed :]
     try:
         leaf = Leaf.decode(data)
     except MalformedError:
-        assert data != LEAF.encode()
+        assert data != original.encode()
     else:
         assert leaf.encode() == data

@@ -17,6 +17,10 @@ def _program(name, *folders):
     return shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, folders)]))
 
 
+def _lacking(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 @contextmanager
 def _server(set_up, command, url, user=None):
     """Yield a function that makes an empty database and returns its URL."""
@@ -59,8 +63,7 @@ def _wait(engine, process):
 def mariadb():
     server, install = _program("mariadbd", "/usr/sbin"), _program("mariadb-install-db")
     if not server or not install:
-        stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop("MariaDB is not installed: run .ci/install-mariadb")
+        _lacking("MariaDB is not installed: run .ci/install-mariadb")
     common = ["--no-defaults", "--datadir={}/data", "--innodb-log-file-size=16M"]
     common += ["--user=root"] if os.geteuid() == 0 else []
     with _server(
@@ -75,7 +78,7 @@ def mariadb():
 def postgresql():
     initdb = _program("initdb", *Path("/usr/lib/postgresql").glob("*/bin"))
     if not initdb:
-        pytest.skip("PostgreSQL is not installed")
+        _lacking("PostgreSQL is not installed: run .ci/install-postgresql")
     with _server(
         [initdb, "--no-sync", "--auth=trust", "--username=ppfl", "--encoding=UTF8", "{}/data"],
         [str(Path(initdb).with_name("postgres")), "-D", "{}/data", "-k", "{}", "-h", "", "-F"],

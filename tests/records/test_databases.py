@@ -1,20 +1,29 @@
 """The same behaviour on SQLite, MariaDB and PostgreSQL."""
 
+import gzip
+import json
 import math
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from flower_ppfl.audit import anchor, audit_export, audit_store, export
-from flower_ppfl.audit.batches import seal, stored_batches
+from flower_ppfl.audit import anchor, audit_export, audit_store, export, prove
+from flower_ppfl.audit.batches import seal
+from flower_ppfl.audit.stored import stored_batches
 from flower_ppfl.errors import DataError, StorageError
 from flower_ppfl.records import Collector, Readings, load_dataset, open_store, parse_factory, schema
+from flower_ppfl.records.labels import add_label
+from flower_ppfl.records.overview import overview
+from flower_ppfl.records.readings import SHORT, WHOLE
 from tests.records import databases
 from tests.records.support import START, stored, table, windows
 
+SAMPLES = Path(__file__).parents[1] / "samples"
 AWKWARD = [0.1 + 0.2, -0.0, 5e-324, sys.float_info.max, -1e-300, math.pi, 2.0**53 + 2, 1e22]
 
 
@@ -138,10 +147,51 @@ def test_anchor_export_and_audit(tmp_path, db):
     ]
 
 
+def test_a_store_of_version_1_is_read_as_it_is_and_upgraded_by_a_write(tmp_path, db):
+    def version():
+        with open_store(tmp_path, db) as store, store.reading() as connection:
+            return connection.execute(schema.header.select()).one().version
+
+    frozen = tmp_path / "frozen.sqlite"
+    frozen.write_bytes(gzip.decompress((SAMPLES / "records/store-v1.sqlite.gz").read_bytes()))
+    with open_store(tmp_path, str(frozen)) as old, old.reading() as connection:
+        rows = {t: connection.execute(t.select()).mappings().all() for t in schema.FIRST_TABLES}
+    with open_store(tmp_path, db, create=True) as store, store.writing() as connection:
+        connection.execute(schema.header.delete())
+        for kept in filter(rows.get, rows):
+            connection.execute(kept.insert(), rows[kept])
+        for newer in set(schema.metadata.tables.values()) - set(rows):
+            newer.drop(connection)
+    proof = json.loads((SAMPLES / "audit/proof-v1.json").read_text())
+    assert [f"0x{added.root.hex()}" for added in anchor(tmp_path, db)] == [proof["root"]]
+    assert export(tmp_path, tmp_path / "out.csv", db).records == 3
+    prove(tmp_path, tmp_path / "one.json", START, db)
+    assert (audit_store(tmp_path, db).status, len(stored(tmp_path, db)), version()) == (0, 3, 1)
+    assert sum(group.anchored for group in overview(tmp_path, db)) == 3
+
+    for name in ("leak", "worn"):
+        assert add_label(tmp_path, name, START, START + timedelta(hours=1), db).added == 3
+    assert [(g.label, g.records, g.anchored) for g in overview(tmp_path, db)] == [("worn", 3, 0)]
+    anchor(tmp_path, db)
+    export(tmp_path, tmp_path / "out.csv", db)
+    for verdict in (audit_store(tmp_path, db), audit_export(tmp_path / "out.csv")):
+        assert (verdict.status, verdict.records, verdict.labels, version()) == (0, 3, 6, 2)
+
+
+def test_a_half_written_line_is_completed_and_then_anchored(tmp_path, db):
+    with Collector(tmp_path, db=db) as collector:
+        collector.ingest(table([1470, 14]).replaced(doubt=np.array([WHOLE, SHORT])))
+        assert [added.count for added in anchor(tmp_path, db)] == [1]
+        assert collector.ingest(table([1470, 1481], labels="ok")).completed == 1
+    assert [added.count for added in anchor(tmp_path, db)] == [2]
+    assert [(r.values["x"], r.label) for r in stored(tmp_path, db)] == [(1470, "ok"), (1481, "ok")]
+    assert audit_store(tmp_path, db).status == 0
+
+
 def test_a_newer_or_absent_store_is_refused(tmp_path, db):
     with pytest.raises(StorageError, match="no record store"):
         open_store(tmp_path, db)
     with open_store(tmp_path, db, create=True) as store, store.writing() as connection:
-        connection.execute(schema.header.update().values(version=2))
-    with pytest.raises(StorageError, match="version 2"):
+        connection.execute(schema.header.update().values(version=3))
+    with pytest.raises(StorageError, match="version 3"):
         open_store(tmp_path, db)
