@@ -18,8 +18,9 @@ from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.core import storage
 from flower_ppfl.errors import DataError, MalformedError
 from flower_ppfl.records.names import counted, folded, quoted
-from flower_ppfl.records.reading.delimited import DelimitedFile, Row
+from flower_ppfl.records.reading.delimited import DelimitedFile
 from flower_ppfl.records.reading.files import naming
+from flower_ppfl.records.reading.table import Row
 from flower_ppfl.records.reading.time_column import TimeColumn
 
 _TITLE_ROWS = 20

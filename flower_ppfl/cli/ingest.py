@@ -1,6 +1,7 @@
 """``flower-ppfl ingest``: store files of sensor readings."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from flower_ppfl.cli.record_options import (
@@ -10,27 +11,40 @@ from flower_ppfl.cli.record_options import (
     read_options,
 )
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.records import Collector, Summary, load_factory
+from flower_ppfl.records import Collector, Description, Summary, load_factory
 from flower_ppfl.records.names import counted
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("files", nargs="+", type=Path, metavar="FILE", help="CSV, CWRU .mat or SEU rig files")
+    add(
+        "files",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="CSV or JSON Lines (also as .gz), xlsx, Parquet, or a test rig's files",
+    )
     add("--device", metavar="NAME", help="who measured them (default: all the config's devices)")
     add_store_options(parser)
     add("--config", type=Path, metavar="FILE", help="(default: factory.toml in the node's folder)")
     add("--test", action="store_true", help="store without noise, as the unprotected test set")
+    add(
+        "--dry-run",
+        action="store_true",
+        help="show how the files are read, with their first rows; store and charge nothing",
+    )
     add_read_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.source and len(args.files) > 1:
         raise ConfigError("--source names one recording. Give one file at a time.")
-    with Collector(args.node, args.config and load_factory(args.config), args.db) as collector:
+    factory = args.config and load_factory(args.config)
+    with Collector(args.node, factory, args.db, dry_run=args.dry_run) as collector:
         noise = None if args.test else collector.factory.device_noise
         protection = f"noised at epsilon {noise.epsilon:g}" if noise else "without noise"
         for path in args.files:
+            described: list[Description] = []
             with progress_bar(path.name) as progress:
                 summary = collector.ingest(
                     path,
@@ -38,17 +52,25 @@ def run(args: argparse.Namespace) -> int:
                     test=args.test,
                     options=read_options(args),
                     progress=progress,
+                    describe=described.append,
                 )
-            print(f"{path}: {_describe(summary, protection)}.")
+            print(f"{path}: {_outcome(summary, protection, args.dry_run)}.", flush=True)
+            _show(described[0], args.dry_run)
+    if remark := summary.held_back_remark():
+        print(remark)
+    if args.dry_run:
+        print("This was a dry run. Nothing was stored or charged.")
     return 0
 
 
-def _describe(summary: Summary, protection: str) -> str:
-    stored = f"stored {counted(summary.stored, 'record')}"
-    others = (
-        (summary.duplicates, "already stored"),
-        (summary.dropped, "dropped for missing readings"),
-        (summary.held_back, "held back, as they fill no block"),
-    )
-    first = f"{stored}, {protection}" if summary.stored else stored
-    return "; ".join([first, *(f"{count:,} {what}" for count, what in others if count)])
+def _outcome(summary: Summary, protection: str, dry_run: bool) -> str:
+    stored = f"{'would store' if dry_run else 'stored'} {counted(summary.stored, 'record')}"
+    return "; ".join([f"{stored}, {protection}" if summary.stored else stored, *summary.remarks()])
+
+
+def _show(description: Description, dry_run: bool) -> None:
+    """In a real run this goes to standard error, so that a script gets one line for each file."""
+    lines = description.lines()
+    if dry_run:
+        lines += ["First rows:", *(f"  {'  '.join(row)}" for row in description.first_rows)]
+    print(*(f"  {line}" for line in lines), sep="\n", file=sys.stdout if dry_run else sys.stderr)

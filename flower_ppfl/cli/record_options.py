@@ -11,8 +11,14 @@ from typing import get_args
 
 from flower_ppfl.cli.options import add_node_option
 from flower_ppfl.records import ReadOptions
-from flower_ppfl.records.reading.delimited import Progress
-from flower_ppfl.records.reading.options import DECIMAL_MARKS, DateOrder, time_zone
+from flower_ppfl.records.reading.options import (
+    DECIMAL_MARKS,
+    DateOrder,
+    Duplicates,
+    TimeUnit,
+    time_zone,
+)
+from flower_ppfl.records.reading.table import Progress
 
 
 def add_store_options(parser: argparse.ArgumentParser) -> None:
@@ -52,13 +58,35 @@ def add_read_options(parser: argparse.ArgumentParser, *, storing: bool = True) -
         )
         add("--label", help="one label for the whole file")
         add("--source", metavar="NAME", help="the name by which a file without times is known")
+        add(
+            "--finished",
+            action=argparse.BooleanOptionalAction,
+            help="nothing is writing the file, so its last line is whole without a line end",
+        )
+    add("--ignore", type=_list, metavar="A,B", help="columns to leave out")
     add("--label-column", metavar="NAME")
-    add("--time-column", metavar="NAME")
+    add("--tag-column", metavar="NAME", help="the column that names each row's signal")
+    add("--device-column", metavar="NAME", help="the column that names each row's device")
+    add("--time-column", metavar="NAME", help="or DATE,CLOCK for two columns")
+    add("--time-format", metavar="FORMAT", help="for strptime, like '%%d/%%m/%%Y %%H:%%M'")
+    add("--time-unit", choices=get_args(TimeUnit), help="of times that are numbers")
     add("--start", type=iso_time, metavar="TIME", help="when a file without dates begins")
     add("--timezone", type=_zone, help="of times without an offset (default: UTC)")
     add("--date-order", choices=get_args(DateOrder))
     add("--decimal", choices=DECIMAL_MARKS)
     add("--encoding", help="(default: UTF-8)")
+    add("--sheet", metavar="NAME", help="of a workbook that has several")
+    add(
+        "--duplicates",
+        choices=get_args(Duplicates),
+        help="sort by time, and keep this one of the rows with one time",
+    )
+    add(
+        "--missing",
+        type=_list,
+        metavar="A,B",
+        help="words and numbers that stand for no reading, like --missing=-9999,Bad",
+    )
     add(
         "--drop-missing",
         action=argparse.BooleanOptionalAction,
@@ -68,7 +96,7 @@ def add_read_options(parser: argparse.ArgumentParser, *, storing: bool = True) -
 
 def read_options(args: argparse.Namespace) -> ReadOptions:
     """Collect the options. `Factory.read_options` adds those that the config holds."""
-    given = {field.name: getattr(args, field.name, None) for field in fields(ReadOptions)}
+    given = {f.name: getattr(args, f.name, f.default) for f in fields(ReadOptions)}
     return ReadOptions(**given | {"decimal": DECIMAL_MARKS.get(args.decimal)})
 
 

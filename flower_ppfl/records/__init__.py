@@ -10,6 +10,7 @@ from flower_ppfl.records.factory import Factory, load_factory, parse_factory
 from flower_ppfl.records.features import FEATURES, window_features
 from flower_ppfl.records.inputs import Inputs, model_inputs
 from flower_ppfl.records.intake import Summary
+from flower_ppfl.records.reading.description import Description
 from flower_ppfl.records.reading.files import read_file, read_whole
 from flower_ppfl.records.reading.options import ReadOptions
 from flower_ppfl.records.readings import Readings
@@ -19,6 +20,7 @@ __all__ = [
     "FEATURES",
     "Collector",
     "Dataset",
+    "Description",
     "Factory",
     "Inputs",
     "ReadOptions",

@@ -1,22 +1,26 @@
 """Takes files and live readings into a node's store."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.records.factory import Device, Factory, node_factory
 from flower_ppfl.records.intake import Intake, Summary
-from flower_ppfl.records.names import checked_name
-from flower_ppfl.records.reading.delimited import Progress
-from flower_ppfl.records.reading.files import FilePath, chunks, naming
+from flower_ppfl.records.names import checked_name, folded
+from flower_ppfl.records.reading.description import Description
+from flower_ppfl.records.reading.files import Source, chunks, naming
 from flower_ppfl.records.reading.options import ReadOptions
-from flower_ppfl.records.readings import Readings
+from flower_ppfl.records.reading.table import Progress
+from flower_ppfl.records.readings import SHORT, Readings
 from flower_ppfl.records.recorder import Recorder
-from flower_ppfl.records.steps import Pipeline, dropping_missing
+from flower_ppfl.records.steps import Filling, Pipeline, dropping_missing
 
 DEFAULT_DEVICE = "default"
 
@@ -63,7 +67,7 @@ class Collector:
 
     def ingest(
         self,
-        source: FilePath | Readings,
+        source: Source,
         device: str | None = None,
         *,
         test: bool = False,
@@ -71,13 +75,14 @@ class Collector:
         drop_missing: bool = False,
         options: ReadOptions | None = None,
         progress: Progress | None = None,
+        describe: Callable[[Description], None] = Description.warn,
     ) -> Summary:
         """Store a file or a table, whole or not at all. What is stored already is skipped.
 
         Parameters
         ----------
         source
-            A CSV file, a CWRU recording, a Southeast University file, or `Readings`.
+            A file, a data frame, or `Readings`.
         device
             The device that measured it; by default, all the devices in the config.
         test
@@ -90,6 +95,8 @@ class Collector:
             What the file does not say about itself.
         progress
             Called with the share of the work that is done, from 0 to 1.
+        describe
+            Called with how the source was read. By default, what was left out is logged.
         """
         options = self.factory.read_options(options)
         drop_missing = drop_missing or bool(options.drop_missing)
@@ -98,35 +105,55 @@ class Collector:
                 raise ConfigError("The factory config names the signals. Leave out --signals.")
             names = (name for d in devices for name in (d.outputs if processed else d.signals))
             options = replace(options, signals=list(dict.fromkeys(names)))
-        passes = 2 if self.factory.device_noise and not test else 1
+        noised = bool(self.factory.device_noise) and not test
+        passes = 2 if noised else 1
         report = progress or (lambda _: None)
+        chosen = [d.name for d in devices] or ([device] if device else [])
+        filled = any(isinstance(step, Filling) for d in devices for step in d.steps)
 
-        def read(done: int, summary: Summary) -> Iterator[tuple[Intake, Readings]]:
-            intakes: list[Intake] = []
-            for readings in (
-                [source]
-                if isinstance(source, Readings)
-                else chunks(Path(source), options, lambda share: report((done + share) / passes))
+        def read(
+            done: int, summary: Summary, description: Description
+        ) -> Iterator[tuple[Intake, Readings]]:
+            intakes: dict[str | None, list[Intake]] = {}
+            for readings in chunks(
+                source, options, lambda share: report((done + share) / passes), description
             ):
-                intakes = intakes or self._intakes(device, readings, test, processed, drop_missing)
-                yield from _prepared(intakes, readings, summary)
+                name = readings.device
+                if name and chosen and folded(name) not in map(folded, chosen):
+                    description.skip(len(readings), "of other devices")
+                    continue
+                if name not in intakes:
+                    intakes[name] = self._intakes(
+                        device or name, readings, test, processed, drop_missing
+                    )
+                if (waits := self._half_written(readings, noised, filled)).any():
+                    place = readings.place(int(waits.argmax()))
+                    description.hold_back(f"{place}: the last cell looks incomplete.")
+                    readings = readings[~waits]
+                yield from _prepared(intakes[name], readings, summary)
+            description.require_any(chosen)
 
-        summary = Summary()
+        summary, description = Summary(), Description()
         with naming(source):
-            if passes == 2:
+            if noised:
                 # Find bad rows before any noise is drawn. A database may keep traces of what it
                 # rolls back, and the corrected file would then be noised a second time.
-                self._recorder.check(read(0, Summary()))
-            file = None if isinstance(source, Readings) else Path(source)
+                self._recorder.check(read(0, Summary(), Description()))
             self._recorder.write(
-                read(passes - 1, summary), summary, test=test, options=options, file=file
+                read(passes - 1, summary, description),
+                summary,
+                test=test,
+                options=options,
+                file=Path(source) if isinstance(source, str | os.PathLike) else None,
             )
-            if source and summary == Summary():
+            rows = len(source) if isinstance(source, Readings) else description.rows
+            if rows and not description.held_back and summary == Summary():
                 raise DataError(
                     "no run of rows without a pause is long enough to fill a window. "
                     "Check size, max_gap and sample_rate in the factory config."
                 )
         report(1)
+        describe(description)
         return summary
 
     def add(
@@ -171,6 +198,20 @@ class Collector:
         self._recorder.write(prepared, summary, test=test)
         self._live[stream] = intakes
         return summary
+
+    def _half_written(self, readings: Readings, noised: bool, filled: bool) -> NDArray[np.bool_]:
+        """Tell which rows must wait. A raw record can be completed later; a noised one cannot."""
+        waits = np.zeros(len(readings), dtype=bool)
+        classes = [folded(name) for name in self.factory.classes]
+        for row in np.flatnonzero(readings.doubt):
+            short, label = readings.doubt[row] == SHORT, folded(readings.labels[row] or "")
+            begins_class = any(name != label and name.startswith(label) for name in classes)
+            waits[row] = (
+                (short and noised)
+                or (short and not filled and np.isnan(readings.values[row]).any())
+                or (begins_class and bool(label) and (noised or label not in classes))
+            )
+        return waits
 
     def _now(self) -> datetime:
         """A coarse or corrected clock must not give two readings one time."""

@@ -16,9 +16,9 @@ from pydantic import Field, StrictBool, ValidationError, field_validator, model_
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.records.names import folded, repeated
 from flower_ppfl.records.reading.options import ReadingSettings, ReadOptions
-from flower_ppfl.records.readings import MAX_SIGNALS
+from flower_ppfl.records.readings import MAX_SIGNALS, Readings
 from flower_ppfl.records.settings import Count, Name, Number, Positive, Settings
-from flower_ppfl.records.steps import Step, describe_steps, output_names
+from flower_ppfl.records.steps import Step, describe_steps, holds_across_records, output_names
 
 FACTORY_FILE = "factory.toml"
 _MAX_FILE = 2**22
@@ -44,6 +44,10 @@ class Device(Settings):
         """The low and high bound of each output, or nothing if the config gives none."""
         given = {folded(name): pair for name, pair in self.named_bounds.items()}
         return tuple(given[self._bounds_key(name, given)] for name in self.outputs if given)
+
+    def measured(self, readings: Readings) -> bool:
+        """Tell whether these are its readings. Without a device column, all are."""
+        return readings.device is None or folded(readings.device) == folded(self.name)
 
     def _bounds_key(self, output: str, given: Mapping[str, object]) -> str:
         signal, _, part = output.rpartition(".")
@@ -123,6 +127,11 @@ class Factory(Settings):
         return self.test.unprotected
 
     @property
+    def ties_records(self) -> bool:
+        """Whether a step copies a reading into other records, which no budget accounts for."""
+        return any(holds_across_records(device.steps) for device in self.devices)
+
+    @property
     def input_names(self) -> tuple[str, ...]:
         """The names of a whole record's values, in the order of the model's inputs."""
         return tuple(name for device in self.devices for name in device.outputs)
@@ -153,6 +162,8 @@ class Factory(Settings):
         """Return the options ``given``, with the config's ``[reading]`` where they are silent."""
         given = given or ReadOptions()
         held = {name: value for name, value in self.reading if getattr(given, name) is None}
+        if held.get("timezone"):
+            held["usual_timezone"] = True
         if given.label:
             held.pop("label_column", None)
         if given.time_format or given.time_unit:
@@ -196,6 +207,11 @@ class Factory(Settings):
     def _check(self) -> Self:
         if twice := repeated(self.classes) or repeated(device.name for device in self.devices):
             raise ValueError(f"{twice} is named twice")
+        if self.ties_records and (self.device_noise or self.dp_sgd):
+            raise ValueError(
+                "hold copies a reading into later records, which the noise does not cover. "
+                "Put it after a window step, or use fill-missing"
+            )
         if self.device_noise is None:
             return self
         if not self.devices or not all(device.bounds for device in self.devices):

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.records.factory import Factory
-from flower_ppfl.records.reading.files import FilePath, chunks, naming
+from flower_ppfl.records.reading.description import Description
+from flower_ppfl.records.reading.files import Source, chunks, naming
 from flower_ppfl.records.reading.options import ReadOptions
 from flower_ppfl.records.readings import Readings
 from flower_ppfl.records.steps import Pipeline, dropping_missing
@@ -47,20 +47,35 @@ class InputSteps:
 
     def feed(self, readings: Readings) -> Iterator[Inputs]:
         """Take the next readings, and yield the records that they complete."""
-        for pipeline, finished in zip(self._pipelines, self._waiting, strict=True):
-            finished.extend(pipeline.run(readings))
+        for device, pipeline, finished in zip(
+            self._factory.devices, self._pipelines, self._waiting, strict=True
+        ):
+            if device.measured(readings):
+                finished.extend(pipeline.run(readings))
         if not all(self._waiting):
             return
         parts = [first.joined(later) for first, *later in self._waiting]
-        reached = min(part.positions[-1] for part in parts)
-        later_parts = (part[part.positions > reached] for part in parts)
-        self._waiting = [[part] if len(part) else [] for part in later_parts]
-        common = reduce(np.intersect1d, (part.positions for part in parts))
-        parts = [part[np.isin(part.positions, common)] for part in parts]
-        if len(common):
+        if len(parts) == 1:
+            self._waiting = [[]]
+        else:
+            reached = min(_keys(part)[-1] for part in parts)
+            later_parts = (part[_keys(part) > reached] for part in parts)
+            self._waiting = [[part] if len(part) else [] for part in later_parts]
+            common = reduce(np.intersect1d, map(_keys, parts))
+            parts = [
+                part[np.intersect1d(_keys(part), common, return_indices=True)[1]] for part in parts
+            ]
+        if len(parts[0]):
             values, first = np.hstack([part.values for part in parts]), parts[0]
             x = self._factory.scale(values)
             yield Inputs(x, first.times, first.positions, first.labels, values)
+
+
+def _keys(part: Readings) -> NDArray[np.int64]:
+    """Devices that have rows of their own are joined by time."""
+    return (
+        part.positions if part.device is None or part.times is None else part.times.view(np.int64)
+    )
 
 
 def fresh_options(factory: Factory, options: ReadOptions | None = None) -> ReadOptions:
@@ -71,11 +86,14 @@ def fresh_options(factory: Factory, options: ReadOptions | None = None) -> ReadO
 
 
 def model_inputs(
-    factory: Factory, source: FilePath | Readings, options: ReadOptions | None = None
+    factory: Factory, source: Source, options: ReadOptions | None = None
 ) -> Iterator[Inputs]:
     """Run every device's steps over a file or a table, as ingesting would, and join the parts."""
     options = fresh_options(factory, options)
     steps = InputSteps(factory, drop_missing=bool(options.drop_missing))
+    description = Description()
     with naming(source):
-        for readings in [source] if isinstance(source, Readings) else chunks(Path(source), options):
+        for readings in chunks(source, options, description=description):
             yield from steps.feed(readings)
+        description.require_any([device.name for device in factory.devices])
+    description.warn()

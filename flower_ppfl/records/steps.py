@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from flower_ppfl.errors import DataError
@@ -29,6 +30,12 @@ class FillMissing(Settings):
 
     step: Literal["fill-missing"]
     value: Number
+
+
+class Hold(Settings):
+    """Repeat the last reading where one is missing; after ``window``, within that window alone."""
+
+    step: Literal["hold"]
 
 
 class Clip(Settings):
@@ -67,8 +74,10 @@ class Features(Settings):
     names: Annotated[tuple[Feature, ...], Field(min_length=1)] = FEATURES
 
 
+Filling = FillMissing | Hold
 Step = Annotated[
-    DropMissing | FillMissing | Clip | Window | RemoveMean | Features, Field(discriminator="step")
+    DropMissing | FillMissing | Hold | Clip | Window | RemoveMean | Features,
+    Field(discriminator="step"),
 ]
 
 
@@ -80,6 +89,8 @@ def output_names(signals: Sequence[str], steps: Sequence[Step]) -> tuple[str, ..
             if parts:
                 raise ValueError("there can be only one window step")
             parts = range(step.size)
+        elif isinstance(step, Hold) and parts and not isinstance(parts, range):
+            raise ValueError("put hold before features")
         elif isinstance(step, RemoveMean | Features) and not isinstance(parts, range):
             raise ValueError(f"{step.step} needs windows: put it after window and before features")
         elif isinstance(step, Features):
@@ -99,16 +110,19 @@ def describe_steps(steps: Sequence[Step], sample_rate: float | None) -> str:
             )
         elif isinstance(step, Features):
             described.append(" ".join([step.step, *step.names]))
-        elif not isinstance(step, DropMissing):
+        elif not isinstance(step, DropMissing | Hold):
             described.append(" ".join(str(value) for _, value in step))
     return ", ".join(described) or "none"
 
 
+def holds_across_records(steps: Sequence[Step]) -> bool:
+    """Tell whether one reading can be copied into several records."""
+    return isinstance(next((s for s in steps if isinstance(s, Hold | Window)), None), Hold)
+
+
 def dropping_missing(steps: Sequence[Step]) -> list[Step]:
     """Add ``drop-missing``. Dropping whole windows keeps the others in step with other devices'."""
-    place = max(
-        (n + 1 for n, s in enumerate(steps) if isinstance(s, Window | FillMissing)), default=0
-    )
+    place = max((n + 1 for n, s in enumerate(steps) if isinstance(s, Window | Filling)), default=0)
     return [*steps[:place], DropMissing(), *steps[place:]]
 
 
@@ -123,6 +137,7 @@ class Pipeline:
         self._window = next((step for step in steps if isinstance(step, Window)), None)
         self._waiting: Readings | None = None
         self._to_skip = 0
+        self._held = np.full(len(signals), np.nan)
         self.dropped = 0
 
     def run(self, readings: Readings) -> Iterator[Readings]:
@@ -139,7 +154,7 @@ class Pipeline:
         for start in range(0, len(readings), count):
             rows = readings[start : start + count]
             for number, step in enumerate(self._steps):
-                if not any(isinstance(s, DropMissing | FillMissing) for s in self._steps[number:]):
+                if not any(isinstance(s, DropMissing | Filling) for s in self._steps[number:]):
                     _require_values(rows)
                 rows = self._apply(step, rows)
             rows = rows.replaced(signals=self._outputs)
@@ -162,12 +177,18 @@ class Pipeline:
                 return self._cut(step, rows)
             case FillMissing():
                 return rows.replaced(values=np.where(np.isfinite(values), values, step.value))
+            case Hold() if rows.ends is None:
+                held = _held(np.vstack([self._held, values]).T, backwards=False).T
+                self._held = held[-1].copy()
+                return rows.replaced(values=held[1:])
             case Clip():
                 return rows.replaced(values=np.clip(values, step.low, step.high))
         if not len(rows):
             return rows
         windows = values.reshape(len(rows), len(self._signals), -1)
-        if isinstance(step, RemoveMean):
+        if isinstance(step, Hold):
+            windows = _held(windows, backwards=True)
+        elif isinstance(step, RemoveMean):
             windows = windows - windows.mean(axis=-1, keepdims=True)
         elif rows.sample_rate is None and "spectral_centroid" in step.names:
             raise DataError("spectral_centroid needs a sample_rate. Set it in the factory config.")
@@ -183,7 +204,8 @@ class Pipeline:
         if (backwards := np.flatnonzero(np.diff(keys) < 0)).size:
             raise DataError(
                 f"{rows.place(backwards[0] + 1)}: windows need readings in order, and this one is "
-                "earlier than the last. Sort them; if the clocks went back, give --timezone."
+                "earlier than the last. Sort them with --duplicates first; if the clocks went "
+                "back, give --timezone."
             )
         starts: list[int] = []
         start = self._to_skip
@@ -200,8 +222,17 @@ class Pipeline:
         return rows[first].replaced(
             values=values.reshape(len(first), len(self._signals) * window.size),
             labels=rows.labels[first + window.size // 2],
+            doubt=rows.doubt[first[:, None] + np.arange(window.size)].max(axis=1),
             ends=keys[first + min(window.size, self._hop) - 1],
         )
+
+
+def _held(values: NDArray[np.float64], *, backwards: bool) -> NDArray[np.float64]:
+    """Fill gaps along the last axis. Going ``backwards`` too, the first reading fills the start."""
+    present = np.isfinite(values)
+    start = present.argmax(axis=-1, keepdims=True) if backwards else 0
+    latest = np.maximum.accumulate(np.where(present, np.arange(values.shape[-1]), start), axis=-1)
+    return np.take_along_axis(values, latest, axis=-1)
 
 
 def _pauses(window: Window, rows: Readings) -> list[int]:
@@ -218,6 +249,6 @@ def _require_values(rows: Readings) -> None:
         row, column = gaps[0]
         signal = rows.signals[column * len(rows.signals) // rows.values.shape[1]]
         raise DataError(
-            f"{rows.place(row)}: {signal!r} is missing or not finite. Correct it, "
-            "or leave such rows out with --drop-missing or a drop-missing step."
+            f"{rows.place(row)}: {signal!r} is missing or not finite. Correct it, leave such rows "
+            "out with --drop-missing, or add a hold or fill-missing step to the factory config."
         )

@@ -48,6 +48,8 @@ def test_an_impossible_epsilon_is_refused(table, value):
         (f'{DEVICE}steps = [{{ step = "features" }}]', "after window"),
         (f'{DEVICE}steps = [{{ step = "smooth" }}]', "'window'"),
         ('[[devices]]\nname = "pump"', r"\[devices.pump\]"),
+        (f'{DEVICE}steps = [{{ step = "hold" }}]\n[device_noise]\nepsilon = 1', "hold copies"),
+        ('[reading]\ntimezone = "Berlin"', "reading.timezone: name a zone"),
         ("version = 2", "version"),
         ("epsilon = ", "not a TOML file"),
     ],
@@ -62,3 +64,43 @@ def test_a_broken_link_to_the_config_does_not_switch_noise_off(tmp_path):
     (tmp_path / "factory.toml").symlink_to(tmp_path / "moved.toml")
     with pytest.raises(ConfigError, match="no factory config"):
         Collector(tmp_path)
+
+
+def described(text):
+    return parse_factory(tomllib.loads(text)).inputs()
+
+
+PUMP = """
+labels.classes = ["normal", "fault"]
+[devices.pump]
+signals = ["x", "y"]
+steps = [{ step = "window", size = 4 }, { step = "features", names = ["mean"] }]
+bounds = { mean = [0, 120] }
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "differ"),
+    [
+        ('"normal", "fault"', '"fault", "normal"', {"classes"}),
+        ("120", "120.001", {"bounds"}),
+        ("size = 4", "size = 5", {"steps"}),
+        ("signals", "sample_rate = 2\nsignals", {"steps"}),
+        ('"x", "y"', '"y", "x"', {"signals", "bounds", "steps"}),
+        ("pump", "press", set()),
+        ("[0, 120]", "[-0.0, 120.0]", set()),
+        ('"normal"', '"Normal"', set()),
+        ("size = 4 }", 'size = 4, hop = 2 }, { step = "drop-missing" }', set()),
+        ("labels", "training.epochs = 9\nreading.duplicates = 'last'\nlabels", set()),
+        ("labels", "device_noise.epsilon = 1\nlabels", set()),
+    ],
+)
+def test_the_inputs_differ_only_where_their_meaning_does(old, new, differ):
+    one, other = described(PUMP), described(PUMP.replace(old, new))
+    assert {key for key in one if one[key] != other[key]} == differ
+
+
+def test_the_inputs_do_not_depend_on_which_device_measures_them():
+    device = PUMP[PUMP.index("[devices") :]
+    split = PUMP.replace(', "y"', "") + device.replace("pump", "valve").replace('"x", ', "")
+    assert described(split) == described(PUMP)

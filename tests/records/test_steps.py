@@ -78,3 +78,17 @@ def test_model_inputs_joins_devices_whose_windows_differ(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
     path.write_text("x,y\n" + "0,0\n" * 3000)
     assert [part.times for part in model_inputs(factory, path)] == [None]
+
+
+def held(steps, *chunks):
+    device = parse_factory({"devices": {"d": {"signals": ["x"], "steps": steps}}}).devices[0]
+    pipeline = Pipeline(device.signals, device.steps, None)
+    tables = (table(chunk, first=10 * n) for n, chunk in enumerate(chunks))
+    return [row for rows in tables for out in pipeline.run(rows) for row in out.values.tolist()]
+
+
+def test_hold_carries_a_reading_across_chunks_but_not_across_windows():
+    hold, drop, gap = {"step": "hold"}, {"step": "drop-missing"}, np.nan
+    assert held([hold, drop], [gap, 1, gap], [gap, 2]) == [[1], [1], [1], [2]]
+    window = {"step": "window", "size": 3}
+    assert held([window, hold, drop], [1, gap, 2, gap, 3, gap], [gap] * 3) == [[1, 1, 2], [3, 3, 3]]

@@ -1,94 +1,170 @@
-"""Read any supported file as chunks of `Readings`."""
+"""Read any supported file, or a data frame, as chunks of `Readings`."""
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from flower_ppfl.errors import DataError
-from flower_ppfl.records.names import checked_name, listed
-from flower_ppfl.records.reading.delimited import DelimitedFile, Progress
+from flower_ppfl.records.names import checked_name, listed, quoted
+from flower_ppfl.records.reading.delimited import DelimitedFile
+from flower_ppfl.records.reading.description import Description
+from flower_ppfl.records.reading.formats import ArrowTable, DataFrame, JsonLines, Workbook
 from flower_ppfl.records.reading.layout import find_layout
 from flower_ppfl.records.reading.options import ReadOptions
-from flower_ppfl.records.reading.rigs import read_cwru, seu_label, seu_layout
-from flower_ppfl.records.reading.table import CsvReader
+from flower_ppfl.records.reading.reader import Reader
+from flower_ppfl.records.reading.rigs import labview_rows, read_cwru, seu_label, seu_layout
+from flower_ppfl.records.reading.series import Arranger
+from flower_ppfl.records.reading.table import (
+    CutRowError,
+    NoRowsError,
+    Progress,
+    Row,
+    Table,
+    Unended,
+)
 from flower_ppfl.records.readings import Readings
 
 FilePath = str | os.PathLike[str]
+Source = FilePath | DataFrame | Readings
+
+_JSON_LINES, _WORKBOOKS, _PARQUET = (".jsonl", ".ndjson"), (".xlsx", ".xlsm"), (".parquet", ".pq")
+#: The endings of the files that are not read line by line as they grow.
+READ_WHOLE = (*_WORKBOOKS, *_PARQUET, ".mat", ".gz")
+#: The usual endings of sensor files. A file with any other is read as CSV.
+SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".log", ".lvm", *_JSON_LINES, *READ_WHOLE)
 
 _SAMPLE_ROWS = 300
 
 
-def read_file(path: FilePath, options: ReadOptions | None = None) -> Iterator[Readings]:
-    """Read a CSV file, a CWRU ``.mat`` recording or a Southeast University file, in chunks.
+def read_file(path: FilePath | DataFrame, options: ReadOptions | None = None) -> Iterator[Readings]:
+    """Read a file or a data frame in chunks. With a device column, each chunk is one device's.
 
     Raises
     ------
     DataError
         At the first thing that cannot be read, naming the file and the line.
     """
+    description = Description()
     with naming(path):
-        yield from chunks(Path(path), options or ReadOptions())
+        yield from chunks(path, options or ReadOptions(), description=description)
+    description.warn()
 
 
-def read_whole(path: FilePath, options: ReadOptions | None = None) -> Readings:
-    """Read a file into memory, as `read_file` does in chunks."""
+def read_whole(path: FilePath | DataFrame, options: ReadOptions | None = None) -> Readings:
+    """Read one device's readings into memory, as `read_file` does in chunks."""
     first, *later = read_file(path, options)
+    if any(readings.device != first.device for readings in later):
+        raise DataError("There are several devices. Use read_file, which keeps them apart.")
     return first.joined(later)
 
 
 @contextmanager
-def naming(source: FilePath | Readings) -> Iterator[None]:
+def naming(source: Source) -> Iterator[None]:
     """Put the file's name before any complaint about its data."""
     try:
         yield
     except DataError as error:
-        if isinstance(source, Readings):
+        if not isinstance(source, str | os.PathLike):
             raise
         raise DataError(f"{source}: {error}") from None
 
 
 def chunks(
-    path: Path, options: ReadOptions, progress: Progress | None = None
+    source: Source,
+    options: ReadOptions,
+    progress: Progress | None = None,
+    description: Description | None = None,
 ) -> Iterator[Readings]:
     """Do the work of `read_file`, for callers that name the file in errors themselves."""
-    if path.suffix.casefold() == ".mat":
-        recording = read_cwru(path)
-        if options.signals:
-            recording = recording.select(options.signals)
-        yield _described(recording, options.source, options.label)
+    if isinstance(source, Readings):
+        yield source
         return
-    # Bytes that are not text matter only in a name that we keep, which is checked.
-    file = DelimitedFile(path, options.encoding or "utf-8-sig", errors="surrogateescape")
-    sample = list(islice(file.rows(), _SAMPLE_ROWS))
-    source, label = options.source, options.label
-    if layout := seu_layout(sample, options.signals):
-        source, label = source or path.stem, label or seu_label(path)
+    description = description or Description()
+    for readings in _chunks(source, options, progress, description):
+        description.add(readings)
+        yield readings
+    if not description.rows:
+        raise NoRowsError(description.held_back or "there are no rows of readings.")
+
+
+def open_reader(
+    source: Path | DataFrame,
+    options: ReadOptions,
+    description: Description,
+    *,
+    growing: bool = False,
+) -> tuple[Reader, ReadOptions]:
+    """Find a table's layout. The options come back with what the format says about the file."""
+    table = _table(source, options)
+    sample: list[Row] = []
+    with suppress(CutRowError):
+        for row in islice(table.rows(), _SAMPLE_ROWS):
+            if not (growing and isinstance(row[1], Unended)):
+                sample.append(row)
+    if isinstance(source, Path) and (layout := seu_layout(sample, options.signals)):
+        label = options.label or seu_label(source)
+        options = replace(options, source=options.source or source.stem, label=label)
     else:
-        layout = find_layout(
-            sample,
-            signals=options.signals,
-            time_column=options.time_column,
-            label_column=options.label_column,
-        )
-    if label and layout.label is not None:
+        layout = find_layout(labview_rows(sample), options, headed=table.headed)
+    if options.label and layout.label is not None:
         raise DataError("the file has a label column. Leave out --label.")
-    if not layout.time and not source:
+    if not layout.time and (not options.source or layout.tag is not None):
         raise DataError(
             f"none of the columns {listed(layout.names)} holds times. Name one with --time-column, "
             "or name this recording with --source so that its rows are known by position."
         )
-    for readings in CsvReader(file, layout, options).chunks(progress):
-        yield _described(readings, source, label)
+    used = {*layout.time, *layout.signals, layout.label, layout.device, layout.tag}
+    description.left_out = [name for c, name in enumerate(layout.names) if name and c not in used]
+    description.text = [layout.names[c] for c in layout.text]
+    description.skip(layout.unit_rows, "of units")
+    if layout.label is not None:
+        description.label = quoted(layout.names[layout.label])
+    return Reader(table, layout, options, description), options
 
 
-def _described(readings: Readings, source: str | None, label: str | None) -> Readings:
-    if source:
-        readings = readings.replaced(source=checked_name(source, "source"))
-    if label:
-        labels = np.full(len(readings), checked_name(label, "label"), dtype=object)
+def described(readings: Readings, options: ReadOptions) -> Readings:
+    """Add the source and the label that the options give."""
+    if options.source:
+        readings = readings.replaced(source=checked_name(options.source, "source"))
+    if options.label:
+        labels = np.full(len(readings), checked_name(options.label, "label"), dtype=object)
         readings = readings.replaced(labels=labels, labelled_whole=True)
     return readings
+
+
+def _chunks(
+    source: FilePath | DataFrame,
+    options: ReadOptions,
+    progress: Progress | None,
+    description: Description,
+) -> Iterator[Readings]:
+    origin = source if isinstance(source, DataFrame) else Path(source)
+    if isinstance(origin, Path) and origin.suffix.casefold() == ".mat":
+        recording = read_cwru(origin)
+        yield described(recording.select(options.signals or recording.signals), options)
+        return
+    reader, options = open_reader(origin, options, description)
+    with closing(Arranger(options, description)) as arranger:
+        for chunk in reader.chunks(progress):
+            yield from (described(readings, options) for readings in arranger.add(chunk))
+        yield from (described(readings, options) for readings in arranger.finish())
+
+
+def _table(source: Path | DataFrame, options: ReadOptions) -> Table:
+    if not isinstance(source, Path):
+        return ArrowTable(source)
+    name = source.name.casefold()
+    if name.endswith(_PARQUET):
+        return ArrowTable(source)
+    if name.endswith(_WORKBOOKS):
+        return Workbook(source, options.sheet)
+    if name.endswith((".xls", ".xlsb", ".ods", ".zip")):
+        raise DataError(f"{source.suffix} files are not read. Save the table as xlsx or CSV.")
+    kind = JsonLines if name.removesuffix(".gz").endswith(_JSON_LINES) else DelimitedFile
+    # Bytes that are not text matter only in a name that we keep, which is checked.
+    return kind(source, options.encoding or "utf-8-sig", "surrogateescape")

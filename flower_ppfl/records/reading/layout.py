@@ -3,32 +3,38 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 
 from flower_ppfl.errors import DataError
-from flower_ppfl.logs import logger
 from flower_ppfl.records.names import folded, listed, quoted
-from flower_ppfl.records.reading.delimited import Row
-from flower_ppfl.records.reading.numbers import is_missing, is_numeric, is_switch
+from flower_ppfl.records.reading.numbers import Missing, is_missing, is_numeric, is_switch
+from flower_ppfl.records.reading.options import ReadOptions
+from flower_ppfl.records.reading.table import NoRowsError, Row
 
 _TIME_NAME = re.compile(
-    r"(date[/&]?)?(time|timestamp)(utc|local|iso|[mnuμ]?s|min|h)?|date|ts|t|utc"
-    r"|(unix|epoch|elapsed)(time|timestamp)?([mnuμ]?s)?"
+    r"((date[/&]?)?(time|timestamp)|(unix|epoch|elapsed)(time|timestamp)?)"
+    r"(utc|local|iso|[mnuμ]?s(ec)?|seconds|millis|min|minutes|h|hours)?|date|ts|t|utc|xvalue"
 )
 _LABEL_NAMES = ("label", "labels", "class", "fault", "faulttype", "condition")
 # Over numbers, these are signals.
 _LABEL_NAMES_OF_TEXT = ("status", "state", "target", "category", "diagnosis")
 # A column that says whose reading a row holds.
+_MACHINE = "device|machine|asset|equipment|entity"
 _SERIES_NAME = re.compile(
-    r"(device|sensor|machine|entity|tag|var|variable|signal|channel|metric|parameter|field)"
-    r"(id|name)?"
+    rf"({_MACHINE}|sensor|tag|point|var|variable|signal|channel|metric|parameter|field|topic)"
+    r"(id|name|path|no\.?|number)?"
 )
+_ID_NAME = re.compile(r"(.*[\W_])?(?i:id)|.*[a-z]I[Dd]")
+_REMARK_NAME = re.compile(r"quality|comments?|remarks?|notes?|message")
+_VALUE_NAME = re.compile(r"(float|numeric|double)?val(ue)?|reading")
 _DATE_LIKE = re.compile(
     r"\d{1,4}([./-])\d{1,2}\1\d{1,4}|\d{8}T\d|(\w+,? )?\d{1,2}[ -][A-Za-z]{3,9}[ -]\d{2,4}"
+    r"|\d\d? \d\d? \d{4}|\d{4} \d\d? \d\d?\b"
     r"|(\w+,? )?[A-Za-z]{3,9}\.? \d{1,2},? \d{4}"
 )
 _CLOCK_LIKE = re.compile(r"\d{1,2}:\d\d")
+_DOTTED_CLOCK = re.compile(r"([01]?\d|2[0-3])(\.[0-5]\d){1,2}")
 _STARTS_AS_NUMBER = re.compile(r"[-+\u2212(<>~]?[.,]?\d|#[A-Z#]|[-+]?inf(inity)?$", re.IGNORECASE)
 
 
@@ -41,53 +47,93 @@ class Layout:
     time: tuple[int, ...]
     label: int | None
     signals: tuple[int, ...]
-    #: Columns with no value in the first rows.
+    device: int | None = None
+    tag: int | None = None
+    #: The signals as the user spelt them.
+    asked: tuple[str, ...] = ()
+    #: Columns of text that are left out unasked.
+    text: tuple[int, ...] = ()
+    #: Columns that are left out because the first rows have no number there.
     unused: tuple[int, ...] = ()
-    #: A column that names a device or a signal, and so must name only one.
-    series: int | None = None
+    #: Columns that may tell devices or tags apart, and whether their name says so.
+    watched: dict[int, bool] = field(default_factory=dict)
+    unit_rows: int = 0
+    #: What the rows of units say about the time.
+    time_unit: str = ""
 
 
-def find_layout(
-    sample: Sequence[Row],
-    *,
-    signals: Sequence[str] | None,
-    time_column: str | None,
-    label_column: str | None,
-) -> Layout:
-    """Work out the layout from a file's first rows and the column names that the user gave."""
-    header = _find_header(sample)
+def find_layout(sample: Sequence[Row], options: ReadOptions, *, headed: bool) -> Layout:
+    """Work out the layout from a table's first rows and the column names that the user gave."""
+    if not sample:
+        raise NoRowsError("the file is empty.")
+    header = 0 if headed else _find_header(sample)
     names = [name.strip().lstrip("# ") for name in sample[header][1]]
-    rows = [row for row in sample[header + 1 :] if not is_aside(row[1], names)]
-    units = list(takewhile(lambda row: not any(map(_is_value, row[1])), rows[:2]))
-    for line, _ in units:
-        logger.warning("Line %d has no numbers, and is taken for a row of units.", line)
+    rows = [row for row in sample[header + 1 :] if headed or not is_aside(row[1], names)]
+    units = [] if headed else list(takewhile(lambda r: not any(map(_is_value, r[1])), rows[:2]))
     body = rows[len(units) :]
     if not body:
-        raise DataError("there are no rows of readings below the header.")
+        raise NoRowsError("there are no rows of readings below the header.")
+    if _has_row_names(body, names):
+        names.insert(0, "")
     columns = [[row[c].strip() for _, row in body if c < len(row)] for c in range(len(names))]
 
-    wanted = tuple(_named(names, name) for name in signals or ())
-    free = [c for c in range(len(names)) if c not in wanted]
-    time = (_named(names, time_column),) if time_column else _time_columns(names, columns, free)
+    device, tag, label = (
+        _named(names, name) if name else None
+        for name in (options.device_column, options.tag_column, options.label_column)
+    )
+    asked = _rejoined(names, options.signals) if tag is None else []
+    wanted = tuple(_named(names, name) for name in asked)
+    ignored = {c for name in _rejoined(names, options.ignore) for c in _matching(names, name)}
+    free = [c for c in range(len(names)) if c not in (*wanted, *ignored, device, tag, label)]
+    if options.time_column:
+        both = "," in options.time_column and not _matching(names, options.time_column)
+        parts = options.time_column.split(",") if both else [options.time_column]
+        time = tuple(_named(names, name) for name in parts)
+    else:
+        time = _time_columns(names, columns, free)
     # A column without a name is a data frame's row numbers, if it comes first.
     free = [c for c in free if c not in time and (names[c] or c > 0)]
-    text = [c for c in free if not _holds_numbers(columns[c])]
-    label = _named(names, label_column) if label_column else _label_column(names, free, text)
-    series = _series_column(names, [c for c in free if c != label], text)
-    free = [c for c in free if c not in (label, series)]
-    if (ignored := [names[c] for c in text if c in free]) and (label is None or not wanted):
-        hint = " If one is the label, give --label-column." if label is None else ""
-        logger.warning("Columns of text are left out: %s.%s", listed(ignored), hint)
-    if wanted:
-        return Layout(names, body[0][0], time, label, wanted, series=series)
-
-    unused = tuple(c for c in free if all(map(is_missing, columns[c])))
-    found = tuple(c for c in free if c not in unused and c not in text)
-    if not found:
+    missing = Missing(options.missing)
+    text = [
+        c for c in free if not _holds_numbers([x for x in columns[c] if not missing.is_word(x)])
+    ]
+    if label is None:
+        label = _label_column(names, columns, free, text)
+    free = [c for c in free if c != label]
+    series = [c for c in free if _names_series(names[c], columns[c], c in text)]
+    text = [c for c in text if c in free and c not in series]
+    empty = [c for c in free if all(map(is_missing, columns[c]))]
+    remarks = [c for c in text if not names[c] or _REMARK_NAME.fullmatch(folded(names[c]))]
+    watched = [c for c in free if c in text or c in empty or _ID_NAME.fullmatch(names[c])]
+    signals = wanted or tuple(c for c in free if c not in (*series, *text, *empty))
+    if tag is not None:
+        signals = _value_column(names, signals)
+    if not signals:
         raise DataError(f"no column holds numbers. The columns are {listed(names)}.")
-    if nameless := [c + 1 for c in found if not names[c]]:
+    if nameless := [c + 1 for c in signals if not names[c]]:
         raise DataError(f"column {nameless[0]} has numbers but no name. Name it in the header.")
-    return Layout(names, body[0][0], time, label, found, unused, series)
+    unused = [] if wanted or tag is not None else [c for c in text + empty if c not in remarks]
+    return Layout(
+        names,
+        body[0][0],
+        time,
+        label,
+        signals,
+        device,
+        tag,
+        asked=tuple(asked),
+        text=tuple(text if label is None or not wanted else ()),
+        unused=tuple(unused),
+        watched={
+            c: c in series
+            for c in watched + series
+            if names[c] and not _REMARK_NAME.fullmatch(folded(names[c]))
+        },
+        unit_rows=len(units),
+        time_unit=" ".join(
+            row[c].strip() for _, row in units for c in time if c < len(row)
+        ).strip(),
+    )
 
 
 def is_aside(cells: list[str], names: list[str]) -> bool:
@@ -99,13 +145,11 @@ def is_aside(cells: list[str], names: list[str]) -> bool:
 
 def _find_header(sample: Sequence[Row]) -> int:
     """Pick the fullest row of names above the readings; titles and notes are narrower."""
-    if not sample:
-        raise DataError("the file is empty.")
     rows = [cells for _, cells in sample]
     counts = [sum(map(_is_value, cells)) for cells in rows]
     usual = Counter(count for count in reversed(counts) if count).most_common(1)
     if not usual:
-        raise DataError("no row holds a number or a date, between commas, tabs or semicolons.")
+        raise NoRowsError("no row holds a number or a date, between commas, tabs or semicolons.")
     width = Counter(map(_filled, reversed(rows))).most_common(1)[0][0]
     # Where a row holds one number, only its width tells it from a note like "Rate, 100".
     first = min(
@@ -125,10 +169,26 @@ def _find_header(sample: Sequence[Row]) -> int:
     return max(candidates, key=candidates.__getitem__)
 
 
+def _has_row_names(body: Sequence[Row], names: list[str]) -> bool:
+    """R writes a number before each row, and no name for it in the header."""
+    return all(
+        len(cells) == len(names) + 1 and cells[0].isdigit() and cells[-1].strip()
+        for _, cells in body[: max(1, len(body) - 1)]
+    ) and any(map(_is_date, body[0][1][1:2]))
+
+
 def _time_columns(names: list[str], columns: list[list[str]], free: list[int]) -> tuple[int, ...]:
     named = [c for c in free if _is_time_name(names[c])]
     dates = [c for c in free if any(map(_is_date, columns[c][:10]))]
     clocks = [c for c in free if any(map(_CLOCK_LIKE.match, columns[c][:10]))]
+    beside = dates[0] + 1 if dates and not any(":" in cell for cell in columns[dates[0]]) else -1
+    if beside in free and not clocks and _is_dotted_clock(columns[beside]):
+        if _without_unit(names[beside]) != "time":
+            raise DataError(
+                f"{quoted(names[beside])} could hold times of day. If it does, give --time-column "
+                f"{quoted(f'{names[beside - 1]},{names[beside]}')}; if not, name the dates alone."
+            )
+        return beside - 1, beside
     # "T" beside a column of dates is a temperature.
     found = [c for c in dates if c in named] or dates or [c for c in named if c not in clocks]
     if len(found) > 1:
@@ -148,32 +208,68 @@ def _time_columns(names: list[str], columns: list[list[str]], free: list[int]) -
     if other := [c for c in named if c not in found and folded(names[c]) == "time"]:
         raise DataError(
             f"{quoted(names[other[0]])} stands beside the dates but holds no times of day. "
-            "Write them like 08:00, or choose one column with --time-column."
+            "Write them like 08:00, choose one column with --time-column, or both with "
+            "--time-column A,B and --time-format."
         )
     return tuple(found)
 
 
-def _label_column(names: list[str], free: list[int], text: list[int]) -> int | None:
+def _is_dotted_clock(cells: list[str]) -> bool:
+    """The last cell may be half written."""
+    return bool(cells) and all(map(_DOTTED_CLOCK.fullmatch, cells[: max(2, len(cells) - 1)]))
+
+
+def _label_column(
+    names: list[str], columns: list[list[str]], free: list[int], text: list[int]
+) -> int | None:
+    worded = [c for c in free if c in text or {"on", "off"} & {*map(str.casefold, columns[c])}]
     found = [c for name in _LABEL_NAMES for c in free if folded(names[c]) == name]
-    found += [c for name in _LABEL_NAMES_OF_TEXT for c in text if folded(names[c]) == name]
+    found += [c for name in _LABEL_NAMES_OF_TEXT for c in worded if folded(names[c]) == name]
     return found[0] if found else None
 
 
-def _series_column(names: list[str], free: list[int], text: list[int]) -> int | None:
-    for c in free:
-        if (name := _SERIES_NAME.fullmatch(folded(names[c]))) and (name[2] or c in text):
-            return c
-    return None
+def _names_series(name: str, cells: list[str], text: bool) -> bool:
+    """A column of numbers called "sensor" is a signal, and one called "machine" is not."""
+    found = _SERIES_NAME.fullmatch(folded(name))
+    numbered = re.fullmatch(_MACHINE, folded(name)) and all(map(str.isdigit, cells))
+    return bool(found and (found[2] or text or numbered))
+
+
+def _value_column(names: list[str], numeric: tuple[int, ...]) -> tuple[int, ...]:
+    found = tuple(c for c in numeric if _VALUE_NAME.fullmatch(_without_unit(names[c]))) or numeric
+    if len(found) > 1:
+        raise DataError(
+            f"{listed([names[c] for c in found])} could each hold the tags' values. "
+            "Leave out all but one with --ignore."
+        )
+    return found
+
+
+def _matching(names: list[str], wanted: str) -> list[int]:
+    return [c for c, name in enumerate(names) if folded(name) == folded(wanted)] or [
+        c for c, name in enumerate(names) if _without_unit(name) == folded(wanted)
+    ]
+
+
+def _rejoined(names: list[str], parts: Sequence[str] | None) -> list[str]:
+    """Put together again a column's name that was split at its own commas."""
+    whole, left = [], list(parts or ())
+    longest = 1 + max(name.count(",") for name in names)
+    while left:
+        counts = range(min(longest, len(left)), 1, -1)
+        count = next((n for n in counts if _matching(names, ",".join(left[:n]))), 1)
+        whole.append(", ".join(left[:count]))
+        del left[:count]
+    return whole
 
 
 def _named(names: list[str], wanted: str) -> int:
-    found = [c for c, name in enumerate(names) if folded(name) == folded(wanted)] or [
-        c for c, name in enumerate(names) if _without_unit(name) == folded(wanted)
-    ]
+    found = _matching(names, wanted)
     if len(found) != 1:
         raise DataError(
             f"{len(found) or 'no'} columns are called {wanted!r}. The header has {listed(names)}. "
-            "Check the header, and the device that you named."
+            "Check the header, and the device that you named. If a column lists the signals' "
+            "names, give --tag-column."
         )
     return found[0]
 

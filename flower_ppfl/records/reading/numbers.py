@@ -9,13 +9,29 @@ from flower_ppfl.records.names import quoted
 from flower_ppfl.records.reading.options import DecimalMark
 
 _MISSING = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "null", "none"})
-_SWITCHES = {"false": 0.0, "true": 1.0}
+_SWITCHES = {"false": 0.0, "true": 1.0, "off": 0.0, "on": 1.0}
 _NUMERIC = re.compile(r"[-+\u2212(]? *[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[-)]?")
 _MAYBE_GROUPED = re.compile(r"[-+\u2212]? *[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}'\s]\d{{3}})+([{mark}]\d*)?")
     for mark, other in (".,", ",.")
 }
+
+
+class Missing:
+    """The words and numbers that a user names as standing for no reading."""
+
+    def __init__(self, named: Iterable[str | float] | None) -> None:
+        self._words: set[str] = set()
+        self.numbers: list[float] = []
+        for name in map(str, [named] if isinstance(named, str) else named or ()):
+            try:
+                self.numbers.append(float(name.replace(",", ".")))
+            except ValueError:
+                self._words.add(name.strip().casefold())
+
+    def is_word(self, cell: str) -> bool:
+        return cell.strip().casefold() in self._words
 
 
 def is_missing(cell: str) -> bool:

@@ -27,8 +27,10 @@ class ReadOptions:
     ----------
     signals
         The columns to read; by default, all that hold numbers.
+    ignore
+        Columns to leave out.
     time_column, label_column
-        The names of these columns, if they are not recognised.
+        The names of these columns, if they are not recognised. ``"Date,Time"`` joins two.
     tag_column
         The column that names the signal of each row's one value.
     device_column
@@ -64,6 +66,7 @@ class ReadOptions:
     """
 
     signals: Sequence[str] | None = None
+    ignore: Sequence[str] | None = None
     time_column: str | None = None
     label_column: str | None = None
     tag_column: str | None = None
@@ -82,6 +85,8 @@ class ReadOptions:
     encoding: str | None = None
     sheet: str | None = None
     finished: bool | None = None
+    #: The zone is the config's, for files in general, so one that a header states comes first.
+    usual_timezone: bool = False
 
     @property
     def start_time(self) -> int | None:
@@ -100,6 +105,7 @@ def time_zone(name: object) -> tzinfo:
 class ReadingSettings(Settings):
     """The ``[reading]`` table: the options that hold for all of a factory's files."""
 
+    ignore: tuple[str, ...] | None = None
     time_column: str | None = None
     label_column: str | None = None
     tag_column: str | None = None

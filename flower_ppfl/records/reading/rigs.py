@@ -1,4 +1,4 @@
-"""The files of two public test rigs: Case Western Reserve's and Southeast University's."""
+"""The files of test rigs: Case Western Reserve's, Southeast University's and LabVIEW's."""
 
 import re
 from collections import defaultdict
@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from flower_ppfl.errors import DataError
-from flower_ppfl.records.reading.delimited import Row
 from flower_ppfl.records.reading.layout import Layout
+from flower_ppfl.records.reading.table import Row
 from flower_ppfl.records.readings import Readings
 
 CWRU_RATE = 12_000
@@ -85,10 +85,24 @@ def seu_layout(sample: Sequence[Row], signals: Sequence[str] | None) -> Layout |
         if signal.casefold() not in names:
             raise DataError(f"the rig has no signal {signal!r}, only {', '.join(names)}.")
     columns = tuple(names.index(signal.casefold()) for signal in signals or names)
-    return Layout(names, body[0][0], time=(), label=None, signals=columns)
+    return Layout(
+        names, body[0][0], time=(), label=None, signals=columns, asked=tuple(signals or ())
+    )
 
 
 def seu_label(path: Path) -> str | None:
     """Return the condition in a name like ``inner_20_0.csv``."""
     name = re.search(r"([a-z]+)_\d\d_\d", path.stem.casefold())
     return _SEU_LABELS.get(name[1], name[1]) if name else None
+
+
+def labview_rows(sample: Sequence[Row]) -> Sequence[Row]:
+    """Skip the settings above a LabVIEW table, whose rows leave out an empty last column."""
+    if sample and sample[0][1][0] == "LabVIEW Measurement":
+        for n, (line, names) in enumerate(sample):
+            if names[0] == "X_Value":
+                return [
+                    (line, ["" if name == "Comment" else name for name in names]),
+                    *sample[n + 1 :],
+                ]
+    return sample

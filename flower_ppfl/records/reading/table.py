@@ -1,142 +1,93 @@
-"""Readings from a CSV file, in chunks, with every bad row reported by its line."""
+"""What every format gives the reader: numbered rows of cells."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
-from itertools import dropwhile, islice
-from typing import TypeVar
+import gzip
+import io
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
+from flower_ppfl.errors import ConfigError, DataError
 
-from flower_ppfl.errors import DataError
-from flower_ppfl.records.names import checked_name, folded, quoted
-from flower_ppfl.records.reading.delimited import DelimitedFile, Progress, Row
-from flower_ppfl.records.reading.layout import Layout, is_aside
-from flower_ppfl.records.reading.numbers import decimal_mark, is_numeric, parse_number
-from flower_ppfl.records.reading.options import ReadOptions
-from flower_ppfl.records.reading.time_column import TimeColumn
-from flower_ppfl.records.readings import Readings
+Row = tuple[int, list[str]]
+Progress = Callable[[float], None]
 
-_CHUNK_CELLS = 32_768
-# Unlike in a signal, "none" may be meant: it is a class of faults.
-_NO_LABEL = ("", "NA", "N/A", "#N/A", "NaN", "nan", "NULL")
-_T = TypeVar("_T")
+MAX_LINE = 1_000_000
+NOT_TEXT = "this cannot be read as text. Save it as CSV in UTF-8, or give its --encoding."
+TOO_LONG = f"a line is over {MAX_LINE:,} characters long. Is this a table?"
 
 
-class CsvReader:
-    """Turns the rows below a header into `Readings`."""
+class Typed(str):
+    """A number or a date that its format stored as one, so that no option for text applies."""
 
-    def __init__(self, file: DelimitedFile, layout: Layout, options: ReadOptions) -> None:
-        self._file, self._layout, self._options = file, layout, options
-        self._signals = options.signals or [layout.names[c] for c in layout.signals]
-        self._mark = options.decimal or decimal_mark(
-            (cells[c] for _, cells in self._rows() for c in layout.signals), file.separator
-        )
-        self._times = TimeColumn(
-            " ".join(layout.names[c] for c in layout.time),
-            lambda: (cells[layout.time[0]] for _, cells in self._rows()),
-            zone=options.timezone,
-            date_order=options.date_order,
-            start=options.start_time,
-        )
-        self._series = ""
+    __slots__ = ()
 
-    def chunks(self, progress: Progress | None) -> Iterator[Readings]:
-        rows, position = self._rows(progress), 0
-        while chunk := list(islice(rows, 1 + _CHUNK_CELLS // len(self._layout.names))):
-            yield self._readings(chunk, position)
-            position += len(chunk)
 
-    def _rows(self, progress: Progress | None = None) -> Iterator[Row]:
-        names, first_line = self._layout.names, self._layout.first_line
-        width = len(names)
-        named = max(c for c, name in enumerate(names, 1) if name or c == 1)
-        for line, cells in dropwhile(lambda row: row[0] < first_line, self._file.rows(progress)):
-            if not cells[0][:1].isdigit() and is_aside(cells, names):
-                continue
-            if len(cells) < named or (len(cells) > width and "".join(cells[width:]).strip()):
-                raise DataError(
-                    f"line {line}: the row has {len(cells)} cells and the header {named}. "
-                    "Complete or remove the row, and quote any cell that holds the separator."
-                )
-            yield line, cells if len(cells) >= width else cells + [""] * (width - len(cells))
+class Unended(list[str]):
+    """The cells of a last line that has no line end, and so may be half written."""
 
-    def _readings(self, chunk: list[Row], position: int) -> Readings:
-        layout = self._layout
-        lines = [line for line, _ in chunk]
-        columns = list(zip(*(cells for _, cells in chunk), strict=False))
-        times = labels = None
-        if layout.time:
-            cells = map(" ".join, zip(*(columns[c] for c in layout.time), strict=True))
-            times = np.array(_each(self._times.parse, list(cells), lines), dtype="datetime64[us]")
-        values = [self._numbers(columns[c], layout.names[c], lines) for c in layout.signals]
-        if layout.label is not None:
-            labels = _labels(columns[layout.label], lines)
-        for c in layout.unused:
-            _each(_refuse_late_signal, columns[c], lines)
-        if layout.series is not None:
-            _each(self._refuse_second_series, columns[layout.series], lines)
-        readings = Readings(self._signals, np.column_stack(values), times, labels, first=position)
-        return readings.replaced(lines=np.array(lines, dtype=np.int64))
 
-    def _numbers(self, cells: Sequence[str], name: str, lines: list[int]) -> NDArray[np.float64]:
-        text = "\0".join(cells)
-        # float() alone is ten times faster than the full rules, and agrees on plain numbers.
-        if "_" not in text and (self._mark == "." or "." not in text):
-            plain = cells if self._mark == "." else text.replace(",", ".").split("\0")
+class CutRowError(DataError):
+    """The last line has no line end, and cannot be split into cells."""
+
+
+class NoRowsError(DataError):
+    """There are no readings, or none yet."""
+
+
+class Table(ABC):
+    """Rows that can be read from the top any number of times."""
+
+    separator = ","
+    #: The first row holds the names, and every other row holds readings.
+    headed = False
+    #: A row may end at its last filled cell.
+    ragged = False
+
+    @abstractmethod
+    def rows(self, progress: Progress | None = None) -> Iterator[Row]:
+        """Yield each row that is not empty, with the number of the line that it starts on."""
+
+
+class TextFile(Table):
+    """A table in lines of text, which are compressed if the name ends in ``.gz``."""
+
+    def __init__(self, path: Path, encoding: str, errors: str = "strict") -> None:
+        require_file(path)
+        self.path, self.encoding, self.errors = path, encoding, errors
+
+    def rows(self, progress: Progress | None = None) -> Iterator[Row]:
+        return self.parse(self.lines(progress), 1)
+
+    @abstractmethod
+    def parse(self, lines: Iterable[str], first: int) -> Iterator[Row]:
+        """Yield the rows in some of the file's lines, which begin at line ``first``."""
+
+    def lines(self, progress: Progress | None = None) -> Iterator[str]:
+        size = self.path.stat().st_size or 1
+        with self.path.open("rb") as raw:
+            data = gzip.GzipFile(fileobj=raw) if self.path.suffix.casefold() == ".gz" else raw
             try:
-                numbers = np.array(list(map(float, plain)))
-                if len(numbers) == len(cells):
-                    return numbers
-            except ValueError:
-                pass
-
-        def parse(cell: str) -> float:
+                text = io.TextIOWrapper(data, self.encoding, self.errors, newline="")
+            except LookupError:
+                raise ConfigError(f"{self.encoding!r} is not an encoding. Try cp1252.") from None
+            count = 0
             try:
-                return parse_number(cell, self._mark)
-            except ValueError:
-                raise DataError(
-                    f"{quoted(cell)} in column {quoted(name)} is not a number with the decimal "
-                    f"mark {self._mark!r}. Correct it, or choose the columns with --signals."
-                ) from None
-
-        return np.array(_each(parse, cells, lines))
-
-    def _refuse_second_series(self, cell: str) -> None:
-        self._series = self._series or folded(cell)
-        if folded(cell) not in (self._series, ""):
-            raise DataError(
-                f"a second device or signal, {quoted(cell)}, appears. "
-                "Write a file for each device, with a column for each signal."
-            )
+                while line := text.readline(MAX_LINE):
+                    if len(line) == MAX_LINE:
+                        raise DataError(TOO_LONG)
+                    yield line
+                    if line[-1] not in "\r\n":
+                        return  # What a logger adds meanwhile is the rest of this line.
+                    count += 1
+                    if progress and not count % 4096:
+                        progress(min(1, raw.tell() / size))
+            except UnicodeError:
+                raise DataError(NOT_TEXT) from None
+            except (gzip.BadGzipFile, EOFError, zlib.error):
+                raise DataError("this is not a whole gzip file. Copy it again.") from None
 
 
-def _each(parse: Callable[[str], _T], cells: Sequence[str], lines: list[int]) -> list[_T]:
-    parsed: list[_T] = []
-    try:
-        for cell in cells:
-            parsed.append(parse(cell))
-    except DataError as error:
-        raise DataError(f"line {lines[len(parsed)]}: {error}") from None
-    return parsed
-
-
-def _labels(cells: Sequence[str], lines: list[int]) -> list[str | None]:
-    names: dict[str, str | None] = {}
-
-    def parse(cell: str) -> str | None:
-        if cell not in names:
-            # A data frame writes the class 1 as 1.0 once any label is missing.
-            text = re.sub(r"^(\d+)[.,]0$", r"\1", cell.strip())
-            names[cell] = None if text in _NO_LABEL else checked_name(text, "label")
-        return names[cell]
-
-    return _each(parse, cells, lines)
-
-
-def _refuse_late_signal(cell: str) -> None:
-    if cell and is_numeric(cell):
-        raise DataError(
-            f"{quoted(cell)} stands in a column that was empty until here. "
-            "Choose the columns with --signals."
-        )
+def require_file(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise DataError("this is not a regular file. Give the path of a saved file.")

@@ -1,43 +1,58 @@
 """Times as people and loggers write them."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
 
 from dateutil import parser as any_format
 
-from flower_ppfl.errors import DataError
+from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.records.names import quoted
-from flower_ppfl.records.reading.options import DateOrder
-from flower_ppfl.records.times import EARLIEST, LATEST, SECOND, microseconds
+from flower_ppfl.records.reading.options import DateOrder, ReadOptions, TimeUnit
+from flower_ppfl.records.reading.table import Typed
+from flower_ppfl.records.times import (
+    EARLIEST,
+    LATEST,
+    SECOND,
+    as_datetime,
+    format_time,
+    microseconds,
+)
 
 _COUNT = re.compile(r"[-+]?\d{1,20}([.,]\d{0,20})?([eE][-+]?\d{1,2})?")
 _COMPACT = re.compile(r"(19|20)\d{6}(\d{4}|\d{6})?")
-_DATE = re.compile(r"(\d{1,4})([./-])(\d{1,2})\2(\d{1,4})(?!\d)[ T,_]*(.*)")
+_DATE = re.compile(r"(\d{1,4})([./ -])(\d{1,2})\2(\d{1,4})(?!\d)[ T,_]*(.*)")
 # Parsers would take 08.30 for a fraction of a second, and 08-30 for an offset.
 _ODD_CLOCK = re.compile(r"^(\d{1,2})([-._])(\d\d)(?:\2(\d\d))?")
 _MONTH = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
 # Unix times of 1990 to 2100, in seconds. In any other unit they fall outside this range.
 _UNIX_TIMES = (631_152_000, 4_102_444_800)
-_UNITS: dict[str, int | Decimal] = {
-    "ns": Decimal("0.001"),
-    "us": 1,
-    "μs": 1,
-    "ms": 1000,
-    "s": SECOND,
-    "min": 60 * SECOND,
-    "h": 3600 * SECOND,
+_UNITS: dict[TimeUnit, tuple[int | Decimal, str, str]] = {
+    # Microseconds, name and spellings.
+    "s": (SECOND, "seconds", "s|secs?|seconds?"),
+    "ms": (1000, "milliseconds", "ms|msecs?|millis|milli ?seconds?"),
+    "us": (1, "microseconds", "[uμ]s|[uμ]secs?|micros|micro ?seconds?"),
+    "ns": (Decimal("0.001"), "nanoseconds", "ns|nsecs?|nano ?seconds?"),
+    "min": (60 * SECOND, "minutes", "mins?|minutes?"),
+    "h": (3600 * SECOND, "hours", "h|hrs?|hours?"),
+    "d": (86_400 * SECOND, "days", "d|days?"),
 }
-_UNIT_IN_NAME = re.compile(rf"[\W_]({'|'.join(_UNITS)})\W*$")
+_UNIX_UNITS: tuple[TimeUnit, ...] = ("s", "ms", "us", "ns")
+_SPREADSHEET_EPOCH = microseconds(datetime(1899, 12, 30))
 _OFFSET_IN_NAME = re.compile(r"(?:GMT|UTC) ?([-+])([01]?\d)(?::?([0-5]\d))?", re.IGNORECASE)
-_ZONE_IN_NAME = re.compile(r"[(\[](?!GMT)[A-Z]{2,3}T[)\]]|(?i:local)")
+_UTC_IN_NAME = re.compile(r"(?<![A-Za-z])(?i:utc|gmt)|UTC")
+_ZONE_IN_NAME = re.compile(
+    r"[(\[](?!GMT)[A-Z]{2,3}T[)\]]|(?i:local)|(Africa|America|Asia|Australia|Europe|Pacific)/"
+    r"|(?i:(?<![a-z])([cew]es?t|[ecmp][sd]t|[bijk]st|mes?z)(?![a-z]))"
+)
 
 
 class TimeColumn:
     """Reads one column of times, in order. It guesses nothing that the column leaves open.
 
-    ``cells`` gives the whole column again, for when one date alone is ambiguous.
+    ``cells`` gives the whole column again, for when one date alone is ambiguous. ``unit_cell`` is
+    what stands below the name in a row of units.
     """
 
     def __init__(
@@ -45,52 +60,99 @@ class TimeColumn:
         name: str,
         cells: Callable[[], Iterable[str]],
         *,
-        zone: tzinfo | None = None,
+        unit_cell: str = "",
+        options: ReadOptions | None = None,
         date_order: DateOrder | None = None,
-        start: int | None = None,
     ) -> None:
-        self._name, self._cells, self._zone = name, cells, zone or _zone_in(name)
-        self._date_order, self._start = date_order, start
-        self._parse: Callable[[str], int] = self._parse_first
+        options = options or ReadOptions()
+        self._name, self._cells, self._start = name, cells, options.start_time
+        self._zone, self._zone_origin = _zone(f"{name} ({unit_cell})", options)
+        self._date_order = date_order or options.date_order
+        self._format = options.time_format and _checked_format(options.time_format)
+        self._unit_name = options.time_unit or _unit_in(name, unit_cell)
         self._unit: int | Decimal = SECOND
+        self._parse: Callable[[str], int] = self._parse_first
+        self._counted = ""
         self._elapsed = False
-        self._previous = EARLIEST
+        self._order_used: DateOrder | None = None
+        #: The zone in which clock times have been read, if any lacked an offset.
+        self.zone_used: tzinfo | None = None
+        self._series: Hashable = None
+        self._previous: dict[Hashable, int] = {}
 
-    def parse(self, cell: str) -> int:
+    def describe(self) -> str:
+        """Say how the times so far were read."""
+        facts = [quoted(self._name), self._counted]
+        if self._order_used:
+            facts.append({"d": "day first", "m": "month first", "y": ""}[self._order_used[0]])
+        if self.zone_used:
+            facts.append(f"in {self.zone_used}{self._zone_origin}")
+        elif not self._counted:
+            facts.append("with the offsets that they have")
+        return ", ".join(filter(None, facts))
+
+    def parse(self, cell: str, series: Hashable = None) -> int:
+        """Read the next time of a ``series``: one of the devices or tags that share the column."""
+        self._series = series
         try:
-            time = self._parse(cell.strip())
+            if self._format and not (isinstance(cell, Typed) and "-" in cell):
+                time = self._zoned(datetime.strptime(cell.strip(), self._format))
+            else:
+                time = self._parse(cell.strip())
         except DataError:
             raise
         except (ValueError, OverflowError):
             time = LATEST
         if not EARLIEST <= time < LATEST:
             raise DataError(
-                f"{quoted(cell)} is not a date and time. "
-                "Write it like 2025-01-31 08:00:00, check --date-order, or remove the row."
+                f"{quoted(cell)} is not a date and time in the format {self._format!r}. "
+                "Correct the row or --time-format."
+                if self._format
+                else f"{quoted(cell)} is not a date and time. Write it like 2025-01-31 08:00:00, "
+                "check --date-order, give --time-format, or remove the row."
             )
         return time
 
     def _parse_first(self, cell: str) -> int:
-        if _COMPACT.fullmatch(cell) or not _COUNT.fullmatch(cell):
-            self._parse = self._parse_text
+        if not _COUNT.fullmatch(cell) or (_COMPACT.fullmatch(cell) and not self._unit_name):
+            time, self._parse = self._parse_text(cell), self._parse_text
+            return time
+        if self._unit_name == "excel":
+            self._parse, self._counted = self._parse_day_number, "as a spreadsheet's day numbers"
         else:
             self._choose_unit(cell)
             self._parse = self._parse_count
         return self._parse(cell)
 
     def _choose_unit(self, cell: str) -> None:
-        for name in ("s", "ms", "us", "ns"):
-            self._unit = _UNITS[name]
-            if _is_unix_time(self._count(cell)):
+        for name in _UNIX_UNITS:
+            self._unit = _UNITS[name][0]
+            if self._unit_name in (None, name) and _is_unix_time(self._count(cell)):
+                self._counted = f"as Unix time in {_UNITS[name][1]}"
                 return
+        if self._unit_name is None:
+            raise DataError(
+                f"the time {quoted(cell)} is a number in no known unit. For a spreadsheet's day "
+                "numbers, give --time-unit excel. For elapsed time, give --time-unit "
+                f"({', '.join(_UNITS)}) and --start with the moment that 0 stands for."
+            )
+        self._unit, unit, _ = _UNITS[self._unit_name]
         if self._start is None:
             raise DataError(
-                f"the time {quoted(cell)} could be elapsed time or a spreadsheet's day number. "
-                "Give --start with the moment that 0 stands for, or format the column as dates."
+                f"the time {quoted(cell)} counts {unit}. Give --start with the moment that 0 "
+                "stands for, or another --time-unit."
             )
-        unit = _UNIT_IN_NAME.search(self._name.casefold())
-        self._unit = _UNITS[unit[1] if unit else "s"]
-        self._elapsed = True
+        self._elapsed, self._counted = True, f"as {unit} since {format_time(self._start)}"
+
+    def _parse_day_number(self, cell: str) -> int:
+        if not _COUNT.fullmatch(cell) or (days := Decimal(cell.replace(",", "."))) < 61:
+            raise ValueError  # Spreadsheets count a 29 February 1900.
+        day = _UNITS["d"][0]
+        time = round(days * day)
+        # 0.333333 days is 08:00:00, as nearly as its digits can say.
+        error = Decimal(day).scaleb(int(days.as_tuple().exponent)) / 2
+        time = round(time, -6 if abs(time - round(time, -6)) <= error else -3)
+        return self._zoned(as_datetime(_SPREADSHEET_EPOCH + time).replace(tzinfo=None))
 
     def _count(self, cell: str) -> int:
         if not _COUNT.fullmatch(cell):
@@ -116,23 +178,28 @@ class TimeColumn:
             moment = datetime.fromisoformat(cell)
         except ValueError:
             moment = self._respelled(cell)
-        if moment.tzinfo is not None or self._zone is UTC:
-            return microseconds(moment)
-        return self._local(moment)
+        return self._zoned(moment)
 
-    def _local(self, moment: datetime) -> int:
-        """Tell the two passes through the hour when clocks go back by the order of the rows."""
+    def _zoned(self, moment: datetime) -> int:
+        if moment.tzinfo is not None:
+            return microseconds(moment)
+        self.zone_used = self._zone
+        if self._zone is UTC:
+            return microseconds(moment)
         if self._zone is None:
             raise DataError(f"the column {quoted(self._name)} has local times. Give --timezone.")
         first, second = (microseconds(moment.replace(tzinfo=self._zone, fold=f)) for f in (0, 1))
         if first > second:
             raise DataError(f"{moment} does not exist in {self._zone}. Check --timezone.")
-        self._previous = second if first <= self._previous else first
-        return self._previous
+        # The order of the rows tells the two passes through the hour when clocks go back.
+        again = first <= self._previous.get(self._series, EARLIEST)
+        time = self._previous[self._series] = second if again else first
+        return time
 
     def _respelled(self, cell: str) -> datetime:
-        if date := _DATE.fullmatch(cell):
-            parts = dict(zip(self._order_of(date), date.group(1, 3, 4), strict=True))
+        if date := _date(cell):
+            self._order_used = self._order_of(date)
+            parts = dict(zip(self._order_used, date.group(1, 3, 4), strict=True))
             year = f"20{parts['y']}" if len(parts["y"]) == 2 else parts["y"]
             day = f"{year}-{parts['m']:0>2}-{parts['d']:0>2}"
             datetime.fromisoformat(day)  # dateutil would swap an impossible day and month.
@@ -175,7 +242,7 @@ class TimeColumn:
 
     def _order_in_column(self) -> DateOrder | None:
         for cell in self._cells():
-            date = _DATE.fullmatch(cell.strip())
+            date = _date(cell.strip())
             if date and len(date[1]) < 4 and int(date[3]) > 12:
                 return "mdy"
             if date and len(date[4]) == 4 and int(date[1]) > 12:
@@ -183,12 +250,52 @@ class TimeColumn:
         return None
 
 
-def _zone_in(name: str) -> tzinfo | None:
-    """Return the zone that a column's name gives, or None if it only says that it is not UTC."""
-    if found := _OFFSET_IN_NAME.search(name):
+def _date(cell: str) -> re.Match[str] | None:
+    date = _DATE.fullmatch(cell)
+    return date if date and (date[2] != " " or 4 in (len(date[1]), len(date[4]))) else None
+
+
+def _zone(header: str, options: ReadOptions) -> tuple[tzinfo | None, str]:
+    """Return the zone and where it is from. None means that the header only says it is not UTC."""
+    if options.timezone and not options.usual_timezone:
+        return options.timezone, ""
+    if found := _OFFSET_IN_NAME.search(header):
         offset = timedelta(hours=int(found[2]), minutes=int(found[3] or 0))
-        return timezone(offset if found[1] == "+" else -offset)
-    return None if _ZONE_IN_NAME.search(name) else UTC
+        return timezone(offset if found[1] == "+" else -offset), " (from the header)"
+    if _ZONE_IN_NAME.search(header):
+        return options.timezone, " (from the config)"
+    if _UTC_IN_NAME.search(header):
+        return UTC, " (from the header)"
+    if options.timezone:
+        return options.timezone, " (from the config)"
+    return UTC, " (assumed: give --timezone for local times)"
+
+
+def _unit_in(name: str, unit_cell: str) -> TimeUnit | None:
+    """Return the one unit that the header names. With a digit, as in "10 ms", it is unknown."""
+    texts = [text.casefold() for text in (name, unit_cell) if text]
+    found = {
+        unit
+        for unit, (_, _, spellings) in _UNITS.items()
+        for text in texts
+        if re.fullmatch(rf"(\D*([\W_]|(time|stamp|elapsed)(?!s$)))?({spellings})\W*", text)
+    }
+    return found.pop() if len(found) == 1 else None
+
+
+def _checked_format(pattern: str) -> str:
+    moment = datetime(2025, 11, 23, 15, tzinfo=UTC)
+    try:
+        again = datetime.strptime(moment.strftime(pattern), pattern)
+    except (ValueError, re.error):
+        again = datetime.min
+    # strptime would assume the year 1900 or the morning, and it ignores a zone's name.
+    if again.date() != moment.date() or again.hour not in (0, 15) or "%Z" in pattern:
+        raise ConfigError(
+            f"--time-format {pattern!r} must give a whole date, with %p after %I, and no %Z. "
+            "Write it like '%d/%m/%Y %H:%M:%S'."
+        )
+    return pattern
 
 
 def _is_unix_time(time: int) -> bool:
