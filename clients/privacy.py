@@ -152,7 +152,7 @@ def _evaluate(
             return checks.flag(_PUBLIC_EVALUATION_KEY, declared)
         if settings:
             return settings.public_evaluation
-        return True
+        return not (ledger.has_device_noise() or Account.DEVICE in ledger.caps().epsilons)
 
     if is_public():
         outcome = run()

@@ -6,20 +6,20 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from experiments.plain import federate
-from experiments.study import Experiment, Results, Study, Table
+from experiments.study import Experiment, Results, Study, Table, spread
 from flower_ppfl.demo import ROUNDS, learning
 from flower_ppfl.demo.scenario import Scenario
-from flower_ppfl.demo.split import RECORDS_PER_CLASS, pooled
+from flower_ppfl.demo.split import pooled
 from flower_ppfl.records import parse_factory
 
 _EPSILONS = (0.5, 1, 2, 4, 8, 16, 32)
 _RUNS = 3
-# The demo's default has to hold on a bad draw too, so it gets more runs.
-_RUNS_AT_DEFAULT = 20
+# The demo's own figures have to hold on a bad draw too, so they get more runs.
+_RUNS_AT_DEFAULT = 10
 _SINGLE_RECORDS = {"device_noise": {"block": 1}, "training": {"epochs": 2, "learning_rate": 1e-4}}
 _MECHANISMS = {
     "DP-SGD": ("dp-sgd", {}),
-    f"Device, means of {RECORDS_PER_CLASS}": ("device", {}),
+    "Device, class means": ("device", {}),
     "Device, single records": ("device", _SINGLE_RECORDS),
     "Update": ("update", {}),
 }
@@ -32,7 +32,7 @@ def _measure(study: Study) -> Results:
     start = learning.pretrain(factory, study.data.server)
 
     def accuracies(scenario: Scenario, tables: Results) -> list[float]:
-        is_default = tables == study.config(Scenario("device", ROUNDS))
+        is_default = tables in [study.config(Scenario(n, ROUNDS)) for n in ("device", "dp-sgd")]
         runs = 1 if study.quick else _RUNS_AT_DEFAULT if is_default else _RUNS
         trainings = (
             federate(study.data, tables, rounds, start, scenario.update_noise())
@@ -44,29 +44,39 @@ def _measure(study: Study) -> Results:
     for name, (noise, changes) in _MECHANISMS.items():
         scenarios = [Scenario(noise, rounds, epsilon) for epsilon in epsilons]
         mechanisms[name] = [accuracies(one, study.config(one, **changes)) for one in scenarios]
-    return {"epsilons": epsilons, "mechanisms": mechanisms, "start": learning.accuracy(start, test)}
+    return {
+        "epsilons": epsilons,
+        "replacing": [Scenario("dp-sgd", rounds, e).replacement_epsilon() for e in epsilons],
+        "mechanisms": mechanisms,
+        "start": learning.accuracy(start, test),
+    }
 
 
 def _table(results: Results) -> Table:
-    by_epsilon = zip(results["epsilons"], *results["mechanisms"].values(), strict=True)
+    columns = results["epsilons"], results["replacing"], *results["mechanisms"].values()
     return [
-        ["Epsilon", *results["mechanisms"]],
-        *([f"{epsilon:g}", *map(_spread, cells)] for epsilon, *cells in by_epsilon),
+        ["Epsilon", "DP-SGD's, for replacing", *results["mechanisms"]],
+        *(
+            [f"{epsilon:g}", f"{replacing:g}", *map(spread, cells)]
+            for epsilon, replacing, *cells in zip(*columns, strict=True)
+        ),
     ]
-
-
-def _spread(runs: list[float]) -> str:
-    return f"{100 * np.mean(runs):.1f} ({100 * min(runs):.1f} to {100 * max(runs):.1f})"
 
 
 def _plot(results: Results, axes: Axes) -> None:
     epsilons = results["epsilons"]
     for name, cells in results["mechanisms"].items():
         low, mean, high = 100 * np.array([[min(c), np.mean(c), max(c)] for c in cells]).T
-        axes.plot(epsilons, mean, "o-", label=name)
-        axes.fill_between(epsilons, low, high, alpha=0.15)
+        replacing = results["replacing"] if name == "DP-SGD" else epsilons
+        axes.plot(replacing, mean, "o-", label=name)
+        axes.fill_between(replacing, low, high, alpha=0.15)
     axes.axhline(100 * results["start"], color="grey", linestyle="--", label="Starting model")
-    axes.set(xscale="log", xlabel="Epsilon", ylabel="Accuracy, %", ylim=(0, 101))
+    axes.set(
+        xscale="log",
+        xlabel="Epsilon for replacing a record or, for updates, a data set",
+        ylabel="Accuracy, %",
+        ylim=(0, 101),
+    )
     axes.set_xticks(epsilons, [f"{epsilon:g}" for epsilon in epsilons])
     axes.minorticks_off()
 

@@ -18,37 +18,38 @@ from flower_ppfl.clients.privacy import Noise, protect
 from flower_ppfl.core.protocol.outcome import Outcome
 from flower_ppfl.demo import learning
 from flower_ppfl.demo.factories import equip
-from flower_ppfl.demo.split import FACTORIES, Split
+from flower_ppfl.demo.split import Split
 from flower_ppfl.noise import DpSgd
-from flower_ppfl.records import Dataset, Factory, load_dataset, parse_factory
+from flower_ppfl.records import Dataset, Factory, load_dataset, load_factory, parse_factory
 
 
 def federate(
     data: Split, tables: Mapping[str, Any], rounds: int, start: torch.nn.Module, noise: Noise = None
 ) -> Iterator[torch.nn.Module]:
-    """Yield each round's global model, for five factories that all have the config ``tables``."""
+    """Yield each round's global model, for factories that all have the config ``tables``."""
     factory = parse_factory(tables)
-    if factory.dp_sgd:
-        noise = DpSgd(epochs=factory.training.epochs, **factory.dp_sgd.model_dump())
     model = copy.deepcopy(start)
     with tempfile.TemporaryDirectory() as scratch:
         nodes = []
-        for index in range(FACTORIES):
+        for index, (train, test) in enumerate(zip(data.train, data.test, strict=True)):
             folder = Path(scratch, str(index))
-            equip(folder, tables, data.train[index], data.test[index])
+            equip(folder, tables, train, test)
             context = Context(1, index, {"ppfl-home": str(folder)}, RecordDict(), {})
-            nodes.append((context, load_dataset(folder)))
+            if table := load_factory(folder).dp_sgd:
+                noise = DpSgd(epochs=factory.training.epochs, **table.model_dump())
+            nodes.append((context, noise, load_dataset(folder)))
         for _ in range(rounds):
             outcomes = [
                 protect(
                     partial(_train, model, factory, records),
-                    noise=noise,
+                    noise=own_noise,
                     context=context,
                     training=True,
                     received=learning.arrays(model),
-                    min_cohort=FACTORIES,
+                    min_cohort=len(nodes),
+                    training_id="experiment",
                 )
-                for context, records in nodes
+                for context, own_noise, records in nodes
             ]
             model.load_state_dict(_mean(outcomes))
             yield model

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -16,15 +17,18 @@ Results = dict[str, Any]
 Table = Sequence[Sequence[str]]
 
 
+def spread(runs: Sequence[float]) -> str:
+    """Return the mean in percent, with the range of several runs."""
+    mean = f"{100 * fmean(runs):.1f}"
+    return f"{mean} ({100 * min(runs):.1f} to {100 * max(runs):.1f})" if runs[1:] else mean
+
+
 @dataclass(frozen=True)
 class Study:
     source: Source
     data: Split
     quick: bool
-
-    @property
-    def description(self) -> str:
-        return self.source.description + (", cut short by --quick" if self.quick else "")
+    skab: Path | None = None
 
     def config(self, scenario: Scenario, **changes: Mapping[str, Any]) -> dict[str, Any]:
         """Return the demo's factory config, with changes to some of its tables."""
@@ -40,6 +44,8 @@ class Experiment:
     measure: Callable[[Study], Results]
     table: Callable[[Results], Table]
     plot: Callable[[Results, Axes], None]
+    data: str | None = None
+    """The credit for its own data, if it does not use the study's."""
 
     def markdown(self, results: Results) -> str:
         header, *rows = self.table(results)

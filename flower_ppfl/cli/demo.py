@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import platform
 import shlex
 import shutil
 import signal
@@ -11,6 +12,7 @@ import sysconfig
 import tempfile
 import time
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 
 from flower_ppfl.core import storage
@@ -67,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     from flower_ppfl.demo.scenario import Scenario
     from flower_ppfl.demo.source import open_source
     from flower_ppfl.demo.split import split
-    from flower_ppfl.demo.system import run_demo
+    from flower_ppfl.demo.system import run_demo, training_records
 
     narrator = Narrator(sys.stderr if args.json else sys.stdout)
     source = open_source(args.data, narrator.plain)
@@ -91,7 +93,14 @@ def run(args: argparse.Namespace) -> int:
         f"\nReport: {report}"
     )
     if args.json:
-        extras = {"rounds": args.rounds, "seconds": seconds, "folder": home, "report": report}
+        extras = {
+            "rounds": args.rounds,
+            "window": source.window,
+            "training_records": training_records(data),
+            "seconds": seconds,
+            "folder": home,
+            "report": report,
+        }
         print(json.dumps(asdict(summary) | extras, default=str))
     return 0
 
@@ -106,6 +115,12 @@ def _check(args: argparse.Namespace) -> float:
     """Refuse options that cannot work, and return epsilon."""
     if os.name != "posix":
         raise ConfigError("The demo needs Linux or macOS. On Windows, run it in WSL.")
+    if not find_spec("ray"):
+        raise ConfigError(
+            "The demo runs on Flower's simulation engine, which needs Ray, and Ray is not "
+            'installed. Run: pip install ".[demo]". If that brings no Ray, it has no build for '
+            f"Python {platform.python_version()} on {platform.machine()}: use an older Python."
+        )
     if not 1 <= args.rounds <= _MAX_ROUNDS:
         raise ConfigError(f"--rounds is {args.rounds}. Give a number from 1 to {_MAX_ROUNDS}.")
     if args.noise == "none" and args.epsilon is not None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from flower_ppfl.core import storage
 from flower_ppfl.demo.source import Source
 from flower_ppfl.demo.split import FACTORIES, Examples, unseen_samples
-from flower_ppfl.records import Collector, Factory, Readings
+from flower_ppfl.records import Collector, Factory, Readings, parse_factory
 from flower_ppfl.records.factory import FACTORY_FILE
 
 _HOUR = 3600
@@ -27,14 +27,26 @@ def factory_folders() -> dict[str, Path]:
 
 def equip(folder: Path, tables: Mapping[str, Any], train: Examples, test: Examples) -> None:
     """Write a factory's config, and have its devices store records of the last three hours."""
+    if "dp_sgd" in tables:
+        # The factory's anchors publish the count anyway.
+        tables = _with(tables, "dp_sgd", public_size=len(train.labels))
     with storage.atomic_file(folder / FACTORY_FILE) as file:
         tomli_w.dump(tables, file)
-    now = int(time.time()) // _HOUR * _HOUR
+    factory, now = parse_factory(tables), int(time.time()) // _HOUR * _HOUR
+    earlier = dated(factory, train, now - 3 * _HOUR, now - _HOUR)
+    for label in np.unique(train.labels):
+        rows, config = earlier[train.labels == label], factory
+        if factory.device_noise and len(rows) < factory.device_noise.block:
+            # A class that fills no block would be lost, so it gets a smaller and noisier one.
+            config = parse_factory(_with(tables, "device_noise", block=len(rows)))
+        with Collector(folder, config) as collector:
+            collector.ingest(rows, processed=True)
     with Collector(folder) as collector:
-        factory = collector.factory
-        earlier = dated(factory, train, now - 3 * _HOUR, now - _HOUR)
-        collector.ingest(earlier, processed=True)
         collector.ingest(dated(factory, test, now - _HOUR, now), processed=True, test=True)
+
+
+def _with(tables: Mapping[str, Any], name: str, **settings: int) -> dict[str, Any]:
+    return {**tables, name: tables[name] | settings}
 
 
 def write_fresh_readings(path: Path, source: Source) -> None:

@@ -29,6 +29,7 @@ def pretrain(factory: Factory, examples: Examples, seed: int = 0) -> FaultClassi
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = FaultClassifier(len(factory.input_names), len(factory.classes))
+        model.measure_scatter(torch.from_numpy(records.x), torch.from_numpy(records.y))
         edge_training.train(
             model, records.x, records.y, epochs=20, batch_size=32, learning_rate=0.02, momentum=0.9
         )
@@ -41,8 +42,9 @@ def trained(
     """Return a copy of a model after some rounds of a factory's schedule, with no averaging."""
     model = network_for(factory)()
     model.load_state_dict(start.state_dict())
+    schedule = factory.training.model_dump(exclude={"server_sets_rate"})
     for _ in range(rounds):
-        edge_training.train(model, records.x, records.y, **factory.training.model_dump())
+        edge_training.train(model, records.x, records.y, **schedule)
     return model
 
 

@@ -1,7 +1,8 @@
 """Share recordings out among the server and five factories, so that no sample serves twice.
 
 In every recording, the first 4% is the server's, the rest of the first half is for the factories'
-training, and the second half is for their tests.
+training, and the second half is for their tests. Training windows never overlap, so that a record's
+epsilon is that of its samples. The server's and the test windows claim no epsilon, and may.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from flower_ppfl.records import Readings
 
 FACTORIES = 5
 RECORDS_PER_CLASS = 250
+"""What a factory has of each class to test on, and the most that it has to train on."""
 _SERVER_RECORDS_PER_CLASS = 10
 _SERVER, _TRAIN, _TEST = (0.0, 0.04), (0.04, 0.5), (0.5, 1.0)
 
@@ -97,19 +99,26 @@ def _examples(
     source: Source, by_class: Sequence[Sequence[_Holding]], span: tuple[float, float], count: int
 ) -> Examples:
     values = [
-        _records(source, holding, span, len(group))
+        np.concatenate(
+            [
+                _records(source, holding, span, len(group))
+                for holding, group in zip(holdings, _groups(count, len(holdings)), strict=True)
+                if group
+            ]
+        )
         for holdings in by_class
-        for holding, group in zip(holdings, _groups(count, len(holdings)), strict=True)
-        if group
     ]
-    return Examples(np.concatenate(values), np.repeat(np.arange(len(by_class)), count))
+    labels = np.repeat(np.arange(len(values)), [len(records) for records in values])
+    return Examples(np.concatenate(values), labels)
 
 
 def _records(
     source: Source, holding: _Holding, span: tuple[float, float], count: int
 ) -> NDArray[np.float64]:
-    """Return records from evenly spaced, distinct windows. They overlap in a short recording."""
+    """Return records from evenly spaced, distinct windows. Training gets as many as fit apart."""
     samples = holding.stretch(span)
+    if span == _TRAIN:
+        count = max(1, min(count, len(samples) // source.window))
     last_start = len(samples) - source.window
     if last_start < count - 1:
         raise DataError(
@@ -117,5 +126,5 @@ def _records(
             f"{len(holding.recording.values)} samples would have to give {count} different "
             "records. Use whole recordings."
         )
-    starts = np.linspace(0, last_start, count).astype(int)
+    starts = np.arange(count) * last_start // max(1, count - 1)
     return source.records(samples[starts[:, None] + np.arange(source.window)])

@@ -1,7 +1,7 @@
 """Run a Flower simulation in a child process that stays on this machine and never outlives us.
 
-Flower's simulation engine leaves threads behind when it is interrupted, Ray starts processes of
-its own, and both read their settings when imported. A separate process answers all three.
+Flower and Ray start many processes, leave some behind when they are interrupted, and read their
+settings when imported. A separate process, with its own session, answers all three.
 """
 
 import os
@@ -9,6 +9,7 @@ import signal
 import site
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
@@ -30,7 +31,9 @@ LOG_NAME = "flower.log"
 
 
 @contextmanager
-def supervised(command: Sequence[str], home: Path) -> Iterator[subprocess.Popen[bytes]]:
+def supervised(
+    command: Sequence[str], home: Path, **variables: str
+) -> Iterator[subprocess.Popen[bytes]]:
     """Start a command with ``home`` as its state, and end all its processes on the way out."""
     # Ray's sockets go in here, and their paths may have only about 100 characters.
     with (
@@ -40,13 +43,15 @@ def supervised(command: Sequence[str], home: Path) -> Iterator[subprocess.Popen[
         settings = offline_environment(Path(scratch)) | {
             "FLOWER_PPFL_HOME": str(home),
             "PYTHONUSERBASE": site.getuserbase(),  # It would otherwise move with HOME.
+            # Flower starts its own commands by name, and our environment may not be activated.
+            "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),
             "RAY_ADDRESS": "local",
             "RAY_TMPDIR": scratch,
             "OMP_NUM_THREADS": "1",
         }
         with subprocess.Popen(
             command,
-            env=os.environ | settings,
+            env=os.environ | variables | settings,
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -55,7 +60,7 @@ def supervised(command: Sequence[str], home: Path) -> Iterator[subprocess.Popen[
             try:
                 yield child
             finally:
-                _end_session(child.pid)
+                _end_sessions({child.pid})
 
 
 def require_success(child: subprocess.Popen[bytes], home: Path) -> None:
@@ -72,7 +77,7 @@ def simulate(server: "ServerApp", client: "ClientApp", nodes: int) -> None:
     """Run the apps on Flower's simulation engine. Call it in the child of `supervised`."""
     from flwr.simulation import run_simulation
 
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    follow_parent()
     run_simulation(
         server,
         client,
@@ -85,28 +90,36 @@ def simulate(server: "ServerApp", client: "ClientApp", nodes: int) -> None:
     )
 
 
-def _follow_parent() -> None:
+def follow_parent() -> None:
     """Stop when the parent's end of the pipe closes, which even SIGKILL cannot prevent."""
-    os.read(sys.stdin.fileno(), 1)
-    _end_session(os.getsid(0))
-    os.kill(os.getpid(), signal.SIGKILL)
+
+    def follow() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        _end_sessions({os.getsid(0), *_sessions_below(psutil.Process())})
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=follow, daemon=True).start()
 
 
-def _end_session(session: int) -> None:
-    # A session, not a process group: Ray's workers may lead groups of their own. Go on until
-    # none is left, as one may have been starting another.
-    while members := [process for process in psutil.process_iter() if _runs_in(session, process)]:
+def _end_sessions(sessions: set[int]) -> None:
+    """End their processes, and any session that one of those started, as a SuperLink does."""
+    # Go on until none is left, as one may have been starting another.
+    while members := [p for p in psutil.process_iter() if _session_of(p) in sessions]:
+        for process in members:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+                sessions |= _sessions_below(process)
         for process in members:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
 
-def _runs_in(session: int, process: psutil.Process) -> bool:
-    try:
-        return (
-            process.pid != os.getpid()
-            and os.getsid(process.pid) == session
-            and process.status() != psutil.STATUS_ZOMBIE
-        )
-    except (OSError, psutil.Error):
-        return False
+def _sessions_below(process: psutil.Process) -> set[int]:
+    return set(filter(None, map(_session_of, process.children(recursive=True))))
+
+
+def _session_of(process: psutil.Process) -> int | None:
+    with suppress(OSError, psutil.Error):
+        if process.pid != os.getpid() and process.status() != psutil.STATUS_ZOMBIE:
+            return os.getsid(process.pid)
+    return None

@@ -45,7 +45,7 @@ def run_demo(
         narrator.say("Starting Flower's simulation engine and making the keys.")
         journal = training.train_together(scenario, start, narrator)
         narrator.say(training.server_received(journal))
-    with narrator.step("The contract pays for each record in each round"):
+    with narrator.step("The contract pays each factory its weight in each round"):
         balances = oversight.show_rewards(narrator)
     with narrator.step("An auditor checks a factory's records against the chain"):
         audited_records, edit_caught = oversight.dispute(first, narrator)
@@ -62,7 +62,7 @@ def run_demo(
         epsilon=scenario.epsilon if noised else None,
         delta=DELTA if noised else None,
         protects=scenario.protects(),
-        does_not_protect=scenario.does_not_protect(source),
+        does_not_protect=scenario.does_not_protect(),
         accuracy=learning.accuracy(final, test),
         starting_accuracy=starting_accuracy,
         accuracy_by_round=[training.accuracy_of(one) for one in journal.rounds if one.number],
@@ -80,19 +80,25 @@ def run_demo(
     return summary, report
 
 
+def training_records(data: Split) -> dict[str, int]:
+    return dict(zip(factory_folders(), (len(part.labels) for part in data.train), strict=True))
+
+
 def _collect(scenario: Scenario, source: Source, data: Split, narrator: Narrator) -> None:
     tables = scenario.factory_config(source)
     for folder, train, test in zip(factory_folders().values(), data.train, data.test, strict=True):
         equip(folder, tables, train, test)
-    stored = load_dataset(folder)
     narrator.say(f"Data: {source.description}.")
+    counts = ", ".join(f"{count:,}" for count in training_records(data).values())
     narrator.say(
-        f"Each factory has {stored.records:,} training and {len(test.labels):,} test records."
+        f"The factories have {counts} training records, of which no two share a sample, and "
+        f"{len(test.labels):,} test records each."
     )
     if scenario.noise == "device":
-        narrator.say(f"Of the training records, its database gets only {len(stored)} noised means.")
+        means = len(load_dataset(folder))
+        narrator.say(f"Of the training records, a database gets only {means} noised means.")
     narrator.say(f"Protected: {scenario.protects()}")
-    narrator.say(f"Not protected: {scenario.does_not_protect(source)}")
+    narrator.say(f"Not protected: {scenario.does_not_protect()}")
 
 
 def _train_alone(

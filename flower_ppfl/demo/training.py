@@ -1,9 +1,9 @@
 """The demo's federated training, as seen from outside the simulation."""
 
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 
 import torch
 from rich.filesize import decimal
@@ -15,6 +15,7 @@ from flower_ppfl.demo import learning
 from flower_ppfl.demo.narrator import Narrator
 from flower_ppfl.demo.scenario import Scenario
 from flower_ppfl.demo.split import FACTORIES
+from flower_ppfl.demo.superlink import command_for
 from flower_ppfl.demo.supervisor import LOG_NAME, require_success, supervised
 from flower_ppfl.errors import TrainingError
 
@@ -23,8 +24,8 @@ def train_together(scenario: Scenario, start: torch.nn.Module, narrator: Narrato
     """Run the simulation, tell of each round as it ends, and return the server's journal."""
     model = storage.server_folder() / "starting-model.npz"
     write_model(model, b"", learning.arrays(start))
-    settings = map(str, (scenario.noise, scenario.rounds, scenario.epsilon, model))
-    command = [sys.executable, "-P", "-m", "flower_ppfl.demo.federation", *settings]
+    run_config = asdict(scenario) | {"starting-model": str(model)}
+    command = command_for("flower_ppfl.demo.federation", FACTORIES, run_config)
     with supervised(command, storage.home()) as child:
         for entry in _finished_rounds(child):
             label = f"round {entry.number}/{scenario.rounds}"

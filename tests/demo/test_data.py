@@ -1,6 +1,7 @@
 """What ``--data`` takes, what it refuses, and how the records are shared out."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -50,9 +51,9 @@ def test_real_recordings_give_the_reference_features_and_split(shared_data):
     reference += [-0.608304, 0.514747, 3.557806, 2007.882398]
     first_inner = data.server.values[data.server.labels == 1][0]
     np.testing.assert_allclose(first_inner, reference, atol=1e-6)
-    assert [np.bincount(part.labels).tolist() for part in data.train + data.test] == [
-        [250] * 4
-    ] * 10
+    assert [np.bincount(part.labels).tolist() for part in data.test] == [[250] * 4] * 5
+    healthy, *faulty = np.bincount(pooled(data.train).labels)
+    assert (healthy, healthy + sum(faulty)) == (25, 998)
     last = loadmat(shared_data / "cwru" / "OR014@6_0.mat")["X197_DE_time"][-1024:]
     held = data.test[2].values[data.test[2].labels == 2]
     assert held[-1, 0] == pytest.approx(np.log10(last.std()))
@@ -72,6 +73,8 @@ def test_no_sample_serves_two_holders_or_both_training_and_testing(recordings):
         for part in [data.server, *data.train, *data.test]
     ]
     assert sum(map(len, used)) == len(set().union(*used))
+    # A sample that lay in two training windows would have more than a record's epsilon.
+    assert [len(samples) for samples in used[1:6]] == [1024 * len(t.labels) for t in data.train]
     assert (pooled([data.server, *data.train]).values % 40_000 < 20_000).all()
     assert (pooled(data.test).values % 40_000 >= 20_000).all()
 
@@ -91,7 +94,7 @@ def test_any_loads_and_letter_case_will_do_and_other_files_are_ignored(cwru_fold
         (cwru_folder / name).write_text("not a recording")
     source = source_of(cwru_folder)
     assert [len(found) for found in source.recordings.values()] == [1, 1, 1, 2]
-    assert pooled(split(source).train).values.shape == (5000, 8)
+    assert [len(part.labels) for part in split(source).train] == [12, 12, 10, 10, 10]
 
 
 def test_each_row_of_the_southeast_university_set_is_a_record(seu_folder):
@@ -102,6 +105,11 @@ def test_each_row_of_the_southeast_university_set_is_a_record(seu_folder):
     held = data.train[0].values[data.train[0].labels == 3]
     assert len(held) == 250
     assert {*map(tuple, held)} <= {*map(tuple, rows)}
+
+
+def test_a_missing_ray_is_named(refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert "Ray is not installed" in refusal()
 
 
 def test_a_missing_or_empty_folder_is_refused(refusal, tmp_path):

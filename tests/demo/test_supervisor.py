@@ -10,17 +10,20 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from flower_ppfl.demo.superlink import command_for
 from flower_ppfl.demo.supervisor import LOG_NAME, require_success, supervised
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.offline import offline_environment
 
-# Like Ray, it starts a worker in a process group of its own.
+# Like Ray, it starts a worker in a process group of its own, and like a SuperLink, in a session.
 CHILD = """
-import os, subprocess, sys
-from flower_ppfl.demo.supervisor import _follow_parent
+import os, subprocess, time
+from flower_ppfl.demo.supervisor import follow_parent
+follow_parent()
 worker = subprocess.Popen(["sleep", "600"], process_group=0)
-print(os.getpid(), worker.pid, flush=True)
-_follow_parent()
+detached = subprocess.Popen(["sleep", "600"], start_new_session=True)
+print(os.getpid(), worker.pid, detached.pid, flush=True)
+time.sleep(600)
 """
 PARENT = f"""
 import pathlib, signal, sys
@@ -50,7 +53,7 @@ def test_nothing_outlives_the_parent(tmp_path, ending):
     (log := tmp_path / LOG_NAME).touch()
     with subprocess.Popen([sys.executable, "-c", PARENT, tmp_path]) as parent:
         pids = eventually(lambda: log.read_text().endswith("\n") and log.read_text().split())
-        assert [has_ended(int(pid)) for pid in pids] == [False, False]
+        assert [has_ended(int(pid)) for pid in pids] == [False] * 3
         parent.send_signal(ending)
     eventually(lambda: all(has_ended(int(pid)) for pid in pids))
 
@@ -71,5 +74,26 @@ def test_a_failure_is_raised_with_its_cause(tmp_path):
     with (
         supervised([sys.executable, "-c", "raise OSError('disk full')"], tmp_path) as child,
         pytest.raises(TrainingError, match=f"(?s)disk full.*{LOG_NAME}"),
+    ):
+        require_success(child, tmp_path)
+
+
+FAILING_APPS = """
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+client, server = ClientApp(), ServerApp()
+@server.main()
+def main(grid, context):
+    raise OSError(context.run_config["cause"])
+"""
+
+
+@pytest.mark.long
+def test_a_server_app_that_raises_fails_the_run(tmp_path, monkeypatch):
+    (tmp_path / "failing.py").write_text(FAILING_APPS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with (
+        supervised(command_for("failing", 2, {"cause": "disk full"}), tmp_path) as child,
+        pytest.raises(TrainingError, match=r"finished:failed.*disk full"),
     ):
         require_success(child, tmp_path)

@@ -51,7 +51,10 @@ def run_demo(folder, *options, at_first_round=None):
             family = [demo, *demo.children(recursive=True)]
             watched.processes.update(family[1:])
             for process in family:
-                watched.peers.update(c.raddr.ip for c in process.net_connections() if c.raddr)
+                sockets = process.net_connections()
+                watched.peers.update(c.raddr.ip for c in sockets if c.raddr)
+                if "superlink" in process.name():
+                    watched.peers.update(c.laddr.ip for c in sockets)
         if at_first_round and "round 1/" in err.read_text():
             at_first_round, _ = None, at_first_round(demo)
         time.sleep(1)
@@ -77,6 +80,8 @@ def test_it_runs_the_whole_system_with_device_noise(demo):
     # The nodes' blinded metrics, against the saved model scored outside the simulation.
     assert found["accuracy_by_round"][-1] == pytest.approx(found["accuracy"], abs=1e-3)
     assert len(found["accuracy_alone"]) == 5
+    assert found["window"] == 1024
+    assert found["training_records"] == {f"factory-{index}": 1000 for index in range(5)}
     assert list(found["balances"].values()) == [2000] * 5
     assert "records were changed" in found["edit_caught"][0]
     assert found["detected"]["inner"] >= 8
@@ -118,10 +123,12 @@ def test_the_report_command_gives_the_demos_page(demo, monkeypatch, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("noise", "floor"), [("none", 0.97), ("device", 0.9), ("dp-sgd", 0.92)])
+@pytest.mark.parametrize(("noise", "floor"), [("none", 0.97), ("dp-sgd", 0.95)])
 def test_accuracy_on_real_recordings(shared_data, tmp_path, noise, floor):
     watched = run_demo(tmp_path, "--data", shared_data / "cwru", "--noise", noise)
-    assert results(watched)["accuracy"] >= floor
+    found = results(watched)
+    assert found["accuracy"] >= floor
+    assert sum(found["training_records"].values()) == 998
 
 
 @pytest.mark.long

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from flower_ppfl.clients import BlindedPaillierMod, DpSgd, UpdateNoise, private_batches
 from flower_ppfl.errors import TrainingError
-from flower_ppfl.noise import DeviceNoise, Ledger
+from flower_ppfl.noise import DeviceNoise, Ledger, NoisedRecords
 from tests.grid import MemoryGrid
 from tests.noise.federation import Watching, federate, node_folder, statements
 
@@ -107,6 +107,20 @@ def test_device_noise_in_an_app_is_drawn_and_charged_once():
     assert separates(federate(MemoryGrid(app_with(None, fit)), wrong_model(), 2))
     assert len(seen) == 3
     assert [s.lifetime_epsilon for s in statements()] == pytest.approx([8] * 3)
+
+
+def test_under_device_noise_an_evaluation_of_raw_records_leaves_only_if_declared_public():
+    noise = DeviceNoise(epsilon=8, delta=1e-5, bounds={"sensor": [(0, 1)] * 2})
+
+    def fit(_, context):
+        noise.apply(np.eye(2), ledger=Ledger.of_node(context.node_config))
+
+    def evaluated(option):
+        result = federate(MemoryGrid(app_with(option, fit)), wrong_model(), 1)
+        return dict(result.evaluate_metrics_clientapp.get(1, {}))
+
+    assert evaluated(NoisedRecords(public_evaluation=True)) == {"accuracy": pytest.approx(0.75)}
+    assert evaluated(None) == {}
 
 
 def test_a_restarted_node_keeps_its_spending_and_declines_at_its_cap(caplog):

@@ -10,7 +10,7 @@ from flower_ppfl.clients.privacy import refuse_if_protected
 from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.core.protocol.outcome import Outcome
 from flower_ppfl.errors import BudgetError, ConfigError, DataError
-from flower_ppfl.noise import DeviceNoise, DpSgd, UpdateNoise
+from flower_ppfl.noise import DeviceNoise, DpSgd, NoisedRecords, UpdateNoise
 from tests.noise.helpers import TRUE_COUNT, context, ledger, protected
 
 ZEROS = {"w": np.zeros(20_000, np.float32)}
@@ -43,6 +43,25 @@ def test_evaluation_runs_only_on_data_declared_public(kind):
     outcome = protected(kind(**settings, public_evaluation=True), dict, training=False)
     assert (outcome.weight, outcome.metrics) == (TRUE_COUNT, {"loss": 0.123})
     assert not ledger().statements()
+
+
+def test_device_noise_stops_an_evaluation_from_the_first_message_on():
+    def noising():
+        DeviceNoise(epsilon=1, delta=1e-5, bounds={"pump": [(0, 1)]}).apply([[0]], ledger=ledger())
+        return {}
+
+    def metrics(noise, function, declared=None):
+        node_config = {} if declared is None else {"ppfl-public-evaluation": declared}
+        return protected(noise, function, training=False, node_config=node_config).metrics
+
+    assert metrics(None, dict) == {"loss": 0.123}
+    assert not metrics(NoisedRecords(), pytest.fail)
+    assert not metrics(None, noising)
+    assert not metrics(None, pytest.fail)
+    assert metrics(None, dict, declared=True) == {"loss": 0.123}
+    assert not metrics(NoisedRecords(public_evaluation=True), pytest.fail, declared=False)
+    with pytest.raises(ConfigError, match="ppfl-public-evaluation"):
+        metrics(None, pytest.fail, declared="false")
 
 
 @pytest.mark.parametrize(
