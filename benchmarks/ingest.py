@@ -1,6 +1,6 @@
 """The rate and the peak memory of `flower-ppfl ingest`, at a tenth of the rows and at all.
 
-OMP_NUM_THREADS=1 python -m benchmarks.ingest [--rows N] [--db URL]
+OMP_NUM_THREADS=1 python -m benchmarks.ingest [--rows N] [--db URL] [--formats]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -35,6 +36,29 @@ def write_log(path: Path, rows: int) -> None:
             file.write(f"{time.isoformat(' ', 'milliseconds')},{values},normal\n")
 
 
+def other_forms(log: Path) -> dict[str, list[object]]:
+    """Save the log in the other formats, and return what `ingest` needs for each."""
+    import pandas
+
+    frame = pandas.read_csv(log, parse_dates=["time"])
+    frame.to_parquet(log.with_suffix(".parquet"))
+    frame.to_csv(
+        log.with_suffix(".gz"), index=False, compression={"method": "gzip", "compresslevel": 1}
+    )
+    frame.to_json(log.with_suffix(".jsonl"), orient="records", lines=True, date_format="iso")
+    tags = frame[: len(frame) // 4].melt(["time", "label"], var_name="tag")
+    tags.to_csv(log.with_name("tags.csv"), index=False)
+    frame.assign(machine=frame.index % 10).to_csv(log.with_name("machines.csv"), index=False)
+    return {
+        "gzip": [log.with_suffix(".gz")],
+        "Parquet": [log.with_suffix(".parquet")],
+        "JSON Lines": [log.with_suffix(".jsonl")],
+        "--duplicates last": [log, "--duplicates", "last"],
+        "--tag-column": [log.with_name("tags.csv"), "--tag-column", "tag"],
+        "--device-column": [log.with_name("machines.csv"), "--device-column", "machine"],
+    }
+
+
 def measure(case: str, rows: int, home: Path, *arguments: object) -> None:
     """Run a command in a process of its own, and print its CPU time and its peak memory."""
     command = [sys.executable, "-m", "flower_ppfl", *map(str, arguments)]
@@ -58,11 +82,19 @@ def main() -> None:
     parser.add_argument(
         "--db", help="an empty database, on which to run only the cases without noise"
     )
+    parser.add_argument("--formats", action="store_true", help="the other formats; needs pandas")
     args = parser.parse_args()
     for rows in (args.rows // 10, args.rows):
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             write_log(log := folder / "log.csv", rows)
+            if args.formats:
+                # A child's peak memory starts from its parent's, so pandas gets a process too.
+                with ProcessPoolExecutor(1) as pool:
+                    forms = pool.submit(other_forms, log).result()
+                for case, arguments in forms.items():
+                    measure(case, rows, folder / case, "ingest", *arguments)
+                continue
             plain = ["--device", f"rig-{rows}", *(["--db", args.db] if args.db else [])]
             for case in ("as they are", "the same file again"):
                 measure(case, rows, folder, "ingest", log, *plain)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from datetime import datetime, tzinfo
-from typing import get_args
+from typing import Any, get_args
 
 from flower_ppfl.cli.options import add_node_option
 from flower_ppfl.records import ReadOptions
@@ -96,8 +96,9 @@ def add_read_options(parser: argparse.ArgumentParser, *, storing: bool = True) -
 
 def read_options(args: argparse.Namespace) -> ReadOptions:
     """Collect the options. `Factory.read_options` adds those that the config holds."""
-    given = {f.name: getattr(args, f.name, f.default) for f in fields(ReadOptions)}
-    return ReadOptions(**given | {"decimal": DECIMAL_MARKS.get(args.decimal)})
+    given: dict[str, Any] = {f.name: getattr(args, f.name, f.default) for f in fields(ReadOptions)}
+    given["decimal"] = DECIMAL_MARKS.get(args.decimal)
+    return ReadOptions(**given)
 
 
 @contextmanager

@@ -9,12 +9,14 @@ from flower_ppfl.records.dataset import Dataset, load_dataset
 from flower_ppfl.records.factory import Factory, load_factory, parse_factory
 from flower_ppfl.records.features import FEATURES, window_features
 from flower_ppfl.records.inputs import Inputs, model_inputs
-from flower_ppfl.records.intake import Summary
+from flower_ppfl.records.labels import Labelled, add_label
+from flower_ppfl.records.overview import Group, overview
 from flower_ppfl.records.reading.description import Description
 from flower_ppfl.records.reading.files import read_file, read_whole
 from flower_ppfl.records.reading.options import ReadOptions
 from flower_ppfl.records.readings import Readings
 from flower_ppfl.records.store import Record, Store, open_store
+from flower_ppfl.records.summary import Summary
 
 __all__ = [
     "FEATURES",
@@ -22,16 +24,20 @@ __all__ = [
     "Dataset",
     "Description",
     "Factory",
+    "Group",
     "Inputs",
+    "Labelled",
     "ReadOptions",
     "Readings",
     "Record",
     "Store",
     "Summary",
+    "add_label",
     "load_dataset",
     "load_factory",
     "model_inputs",
     "open_store",
+    "overview",
     "parse_factory",
     "read_file",
     "read_whole",

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.records.factory import Device, Factory, node_factory
-from flower_ppfl.records.intake import Intake, Summary
+from flower_ppfl.records.intake import Intake
 from flower_ppfl.records.names import checked_name, folded
 from flower_ppfl.records.reading.description import Description
 from flower_ppfl.records.reading.files import Source, chunks, naming
@@ -21,6 +21,7 @@ from flower_ppfl.records.reading.table import Progress
 from flower_ppfl.records.readings import SHORT, Readings
 from flower_ppfl.records.recorder import Recorder
 from flower_ppfl.records.steps import Filling, Pipeline, dropping_missing
+from flower_ppfl.records.summary import Summary
 
 DEFAULT_DEVICE = "default"
 
@@ -63,7 +64,7 @@ class Collector:
 
     def close(self) -> None:
         """Close the store. Live readings that fill no window or block are forgotten."""
-        self.store.close()
+        self._recorder.close()
 
     def ingest(
         self,
@@ -128,7 +129,7 @@ class Collector:
                     )
                 if (waits := self._half_written(readings, noised, filled)).any():
                     place = readings.place(int(waits.argmax()))
-                    description.hold_back(f"{place}: the last cell looks incomplete.")
+                    description.hold_back(f"{place}: the row looks incomplete.")
                     readings = readings[~waits]
                 yield from _prepared(intakes[name], readings, summary)
             description.require_any(chosen)
@@ -208,7 +209,7 @@ class Collector:
             begins_class = any(name != label and name.startswith(label) for name in classes)
             waits[row] = (
                 (short and noised)
-                or (short and not filled and np.isnan(readings.values[row]).any())
+                or (not filled and np.isnan(readings.values[row]).any())
                 or (begins_class and bool(label) and (noised or label not in classes))
             )
         return waits

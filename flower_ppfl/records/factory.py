@@ -161,14 +161,17 @@ class Factory(Settings):
     def read_options(self, given: ReadOptions | None = None) -> ReadOptions:
         """Return the options ``given``, with the config's ``[reading]`` where they are silent."""
         given = given or ReadOptions()
-        held = {name: value for name, value in self.reading if getattr(given, name) is None}
-        if held.get("timezone"):
-            held["usual_timezone"] = True
+        held = {
+            name: value
+            for name, value in self.reading
+            if getattr(given, name) is None and value is not None
+        }
         if given.label:
             held.pop("label_column", None)
         if given.time_format or given.time_unit:
-            held |= {"time_format": given.time_format, "time_unit": given.time_unit}
-        return replace(given, **held)
+            held.pop("time_format", None)
+            held.pop("time_unit", None)
+        return replace(given, **held, from_config=given.from_config.union(held))
 
     def device(self, name: str) -> Device:
         """Return the device of this name."""

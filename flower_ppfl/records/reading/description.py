@@ -45,7 +45,8 @@ class Description:
         if readings.device:
             self.devices[readings.device] = None
         if readings.times is not None:
-            times = [*(self.span or ()), *readings.times.view(np.int64).tolist()]
+            counts = readings.times.view(np.int64)
+            times = [*(self.span or ()), int(counts.min()), int(counts.max())]
             self.span = min(times), max(times)
         for row in range(min(len(readings), _FIRST_ROWS - len(self.first_rows))):
             values = zip(readings.signals[:20], readings.values[row].tolist(), strict=False)
@@ -65,7 +66,7 @@ class Description:
 
     def hold_back(self, cause: str) -> None:
         self.held_back = (
-            f"{cause} This last line has no line end, and may be half written. "
+            f"{cause} This is the last row, and may be half written. "
             "Ingest the file again when it has grown, or give --finished."
         )
 
@@ -78,7 +79,7 @@ class Description:
         ):
             raise DataError(
                 f"the file has the devices {listed(list(self.devices))}, not {listed(devices)}. "
-                "Check --device-column, --device and the devices in the factory config."
+                "Check --device-column and the factory config, or leave out --device."
             )
 
     def warn(self) -> None:
@@ -101,6 +102,6 @@ class Description:
             ("Columns left out", listed(self.left_out)),
             *(("Left out", f"{counted(n, 'row')} {why}") for why, n in self.skipped.items()),
             ("Held back", self.held_back),
-            ("Last line", "no line end, so it may be half written" if unended else ""),
+            ("Last row", "may be half written, and can be completed later" if unended else ""),
         ]
         return [f"{title}: {text}" for title, text in facts if text]

@@ -25,6 +25,7 @@ from flower_ppfl.records.reading.table import (
     Progress,
     Row,
     Table,
+    TextFile,
     Unended,
 )
 from flower_ppfl.records.readings import Readings
@@ -149,6 +150,8 @@ def _chunks(
         yield described(recording.select(options.signals or recording.signals), options)
         return
     reader, options = open_reader(origin, options, description)
+    if not isinstance(reader.table, TextFile):
+        options = replace(options, finished=True)
     with closing(Arranger(options, description)) as arranger:
         for chunk in reader.chunks(progress):
             yield from (described(readings, options) for readings in arranger.add(chunk))

@@ -11,6 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from flower_ppfl.errors import DataError
 from flower_ppfl.records.names import folded, listed
+from flower_ppfl.records.reading.numbers import is_numeric
 from flower_ppfl.records.reading.table import (
     CutRowError,
     Progress,
@@ -65,7 +66,7 @@ class Workbook(Table):
             if (
                 folded(sheet.title) == folded(self._sheet)
                 if self._sheet
-                else len(sheets) == 1 or any(map(any, sheet.values))
+                else len(sheets) == 1 or any(is_numeric(_cell(x)) for r in sheet.values for x in r)
             )
         ]
         if len(found) != 1:

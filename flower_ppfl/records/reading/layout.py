@@ -77,13 +77,18 @@ def find_layout(sample: Sequence[Row], options: ReadOptions, *, headed: bool) ->
         names.insert(0, "")
     columns = [[row[c].strip() for _, row in body if c < len(row)] for c in range(len(names))]
 
-    device, tag, label = (
-        _named(names, name) if name else None
-        for name in (options.device_column, options.tag_column, options.label_column)
+    device, tag = (
+        _named(names, x) if x else None for x in (options.device_column, options.tag_column)
     )
+    labels = _given(
+        names, [options.label_column or ""], optional="label_column" in options.from_config
+    )
+    label = labels[0] if labels else None
     asked = _rejoined(names, options.signals) if tag is None else []
     wanted = tuple(_named(names, name) for name in asked)
-    ignored = {c for name in _rejoined(names, options.ignore) for c in _matching(names, name)}
+    ignored = _given(
+        names, _rejoined(names, options.ignore), optional="ignore" in options.from_config
+    )
     free = [c for c in range(len(names)) if c not in (*wanted, *ignored, device, tag, label)]
     if options.time_column:
         both = "," in options.time_column and not _matching(names, options.time_column)
@@ -97,7 +102,7 @@ def find_layout(sample: Sequence[Row], options: ReadOptions, *, headed: bool) ->
     text = [
         c for c in free if not _holds_numbers([x for x in columns[c] if not missing.is_word(x)])
     ]
-    if label is None:
+    if not options.label_column:
         label = _label_column(names, columns, free, text)
     free = [c for c in free if c != label]
     series = [c for c in free if _names_series(names[c], columns[c], c in text)]
@@ -149,7 +154,7 @@ def _find_header(sample: Sequence[Row]) -> int:
     counts = [sum(map(_is_value, cells)) for cells in rows]
     usual = Counter(count for count in reversed(counts) if count).most_common(1)
     if not usual:
-        raise NoRowsError("no row holds a number or a date, between commas, tabs or semicolons.")
+        raise NoRowsError("no row holds a number or a date in a cell of its own.")
     width = Counter(map(_filled, reversed(rows))).most_common(1)[0][0]
     # Where a row holds one number, only its width tells it from a note like "Rate, 100".
     first = min(
@@ -263,13 +268,17 @@ def _rejoined(names: list[str], parts: Sequence[str] | None) -> list[str]:
     return whole
 
 
+def _given(names: list[str], wanted: list[str], *, optional: bool) -> list[int]:
+    return [_named(names, x) for x in wanted if x and (not optional or _matching(names, x))]
+
+
 def _named(names: list[str], wanted: str) -> int:
     found = _matching(names, wanted)
     if len(found) != 1:
         raise DataError(
             f"{len(found) or 'no'} columns are called {wanted!r}. The header has {listed(names)}. "
-            "Check the header, and the device that you named. If a column lists the signals' "
-            "names, give --tag-column."
+            "Check the name, and the device that you named. If the signals' names stand in a "
+            "column, give --tag-column."
         )
     return found[0]
 

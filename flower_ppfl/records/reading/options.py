@@ -85,8 +85,9 @@ class ReadOptions:
     encoding: str | None = None
     sheet: str | None = None
     finished: bool | None = None
-    #: The zone is the config's, for files in general, so one that a header states comes first.
-    usual_timezone: bool = False
+    #: The options that the config supplied. They are meant for files in general, so a header's own
+    #: zone comes first, and a label column or an ignored one may be absent.
+    from_config: frozenset[str] = frozenset()
 
     @property
     def start_time(self) -> int | None:

@@ -37,7 +37,7 @@ class Reader:
     ) -> None:
         self.table, self._layout, self._options = table, layout, options
         self._description = description
-        self.chunk_rows = 1 + _CHUNK_CELLS // len(layout.names)
+        self._chunk_rows = 1 + _CHUNK_CELLS // len(layout.names)
         names = layout.names
         self._signals = layout.asked or [names[c] for c in layout.signals]
         self._missing = Missing(options.missing)
@@ -54,8 +54,9 @@ class Reader:
         self._position = 0
 
     def chunks(self, progress: Progress | None) -> Iterator[Chunk]:
-        rows, recent = self.body(self._until_cut(self.table.rows(progress))), list[Row]()
-        while some := list(islice(rows, self.chunk_rows)):
+        rows = self.body(self._until_cut(self.table.rows(progress)), self._description)
+        recent: list[Row] = []
+        while some := list(islice(rows, self._chunk_rows)):
             unended = isinstance(some[-1][1], Unended) and not self._options.finished
             last = some.pop() if unended else None
             if some:
@@ -63,12 +64,22 @@ class Reader:
             if last:
                 yield from self._read_unended(last, recent)
 
-    def body(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """Leave out the header, what stands above it, and comments."""
-        names, first_line = self._layout.names, self._layout.first_line
+    def body(self, rows: Iterable[Row], description: Description | None = None) -> Iterator[Row]:
+        """Leave out the header, what stands above it, comments, and tags that are not wanted."""
+        names, first_line, tag = self._layout.names, self._layout.first_line, self._layout.tag
+        wanted = {"", *map(folded, self._options.signals or ())}
+        tag = tag if self._options.signals else None
         for row in dropwhile(lambda row: row[0] < first_line, rows):
-            if row[1][0][:1].isdigit() or self.table.headed or not is_aside(row[1], names):
+            cells = row[1]
+            if not (cells[0][:1].isdigit() or self.table.headed) and is_aside(cells, names):
+                reason = "of comments or repeated names"
+            elif tag is not None and folded(_whole("".join(cells[tag : tag + 1]))) not in wanted:
+                reason = "of other tags"
+            else:
                 yield row
+                continue
+            if description:
+                description.skip(1, reason)
 
     def read(self, rows: list[Row]) -> Chunk:
         """Read some rows of the `body`."""

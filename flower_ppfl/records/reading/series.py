@@ -14,7 +14,7 @@ from flower_ppfl.errors import DataError
 from flower_ppfl.records.names import folded, listed, quoted
 from flower_ppfl.records.reading.description import Description
 from flower_ppfl.records.reading.options import ReadOptions
-from flower_ppfl.records.readings import MAX_SIGNALS, Readings
+from flower_ppfl.records.readings import MAX_SIGNALS, UNENDED, Readings
 
 #: A row's device and tag. Each is empty if the file has no such column.
 Series = tuple[str, str]
@@ -83,6 +83,8 @@ class Arranger:
         self._found: set[str] = set()
         self._waiting: sqlite3.Connection | None = None
         self._model: Readings | None = None
+        #: The time for which a logger may have further tags to write.
+        self._open_time: int | None = None
 
     def close(self) -> None:
         if self._waiting:
@@ -103,11 +105,11 @@ class Arranger:
 
     def finish(self, *, growing: bool = False) -> Iterator[Readings]:
         """Yield what waits. In a ``growing`` file, the newest time waits until it has every tag."""
-        if self._waiting is None:
-            return
         absent = [name for key, name in self._wanted.items() if key not in self._found]
         if self._options.tag_column and absent and not growing:
             raise DataError(f"no row has the tag {listed(absent)}. Check the signals' names.")
+        if self._waiting is None:
+            return
         newest, tags = self._waiting.execute(
             "SELECT time, count(DISTINCT tag) FROM rows WHERE time = (SELECT max(time) FROM rows)"
         ).fetchone()
@@ -115,6 +117,7 @@ class Arranger:
             return
         if growing and self._options.tag_column and tags < len(self._wanted):
             newest -= 1
+        self._open_time = None if growing or self._options.finished else newest
         query = "SELECT * FROM rows WHERE time <= ? ORDER BY time, device, rowid"
         done: defaultdict[str, list[Any]] = defaultdict(list)
         cells = 0
@@ -159,22 +162,20 @@ class Arranger:
             map(np.ndarray.tobytes, readings.values),
             strict=True,
         )
-        wanted = [row for row in rows if row[2] is not None]
-        self._description.skip(len(readings) - len(wanted), "of other tags")
         try:
-            self._waiting.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)", wanted)
+            self._waiting.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
         except sqlite3.OperationalError as error:
             raise OSError(f"The rows cannot be sorted ({error}). Free space in TMPDIR.") from None
 
-    def _column(self, device: str, tag: str) -> int | None:
+    def _column(self, device: str, tag: str) -> int:
         if not tag:
             return 0
         if device not in self._tags:
             self._tags[device] = {name: c for c, name in enumerate(self._wanted.values())}
         columns = self._tags[device]
         if self._wanted:
-            self._found |= {folded(tag)} & self._wanted.keys()
-            return columns.get(self._wanted.get(folded(tag), ""))
+            self._found.add(folded(tag))
+            return columns[self._wanted[folded(tag)]]
         if len(columns) == MAX_SIGNALS and tag not in columns:
             raise DataError(f"there are over {MAX_SIGNALS:,} tags. Choose some with --signals.")
         return columns.setdefault(tag, len(columns))
@@ -204,6 +205,8 @@ class Arranger:
         for column, row in chosen.items():
             data[column] = row[6]
         doubt = max(row[4] for row in chosen.values())
+        if rows[0][0] == self._open_time and len(chosen) < len(data):
+            doubt = max(doubt, UNENDED)
         return *rows[0][:4], doubt, labelled and labelled[5], b"".join(data)
 
     def _built(self, device: str, rows: list[Any]) -> Readings:

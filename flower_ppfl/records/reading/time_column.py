@@ -257,7 +257,7 @@ def _date(cell: str) -> re.Match[str] | None:
 
 def _zone(header: str, options: ReadOptions) -> tuple[tzinfo | None, str]:
     """Return the zone and where it is from. None means that the header only says it is not UTC."""
-    if options.timezone and not options.usual_timezone:
+    if options.timezone and "timezone" not in options.from_config:
         return options.timezone, ""
     if found := _OFFSET_IN_NAME.search(header):
         offset = timedelta(hours=int(found[2]), minutes=int(found[3] or 0))

@@ -74,7 +74,7 @@ def test_options_for_text_leave_typed_cells_alone(frame):
 
 def test_a_workbook_as_people_keep_it(tmp_path):
     with xlsxwriter.Workbook(path := tmp_path / "log.xlsx") as book:
-        book.add_worksheet("Empty")
+        book.add_worksheet("Notes").write("A1", "Kept by the day shift")
         sheet = book.add_worksheet("Press")
         sheet.write_row("A1", ["Line 3"])
         sheet.write_row("A3", ["Date", "Time", "heat", "load", "remarks"])
