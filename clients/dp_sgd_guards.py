@@ -12,10 +12,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, nll_loss
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.noise.reply import Model
@@ -63,7 +65,7 @@ class Guard:
         probe, buffers = _Probe(batch_size, batch_first), _copies(model)
         self._in_block = True
         try:
-            with model.register_forward_hook(probe, with_kwargs=True):
+            with model.register_forward_hook(probe, with_kwargs=True), _SeparateLosses():
                 yield
         finally:
             self._in_block = False
@@ -118,6 +120,26 @@ class Guard:
                 "A BatchNorm layer is using the statistics of its batch, which mixes records. "
                 f"{_FREEZE} Note that model.train() takes frozen layers out of eval mode too."
             )
+
+
+class _SeparateLosses(TorchFunctionMode):
+    """Refuses PyTorch's losses where their mean divides by a figure from the batch's labels."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        options = kwargs or {}
+        result = func(*args, **options)
+        if func in (cross_entropy, nll_loss) and options["reduction"] == "mean":
+            labels = args[1]
+            uneven = options["weight"] is not None or (labels == options["ignore_index"]).any()
+            if uneven and result.requires_grad and not labels.is_floating_point():
+                raise ConfigError(
+                    "With class weights or ignored labels, this loss divides by a sum over the "
+                    "batch's labels, so one record would rescale the others. Give it "
+                    'reduction="none", and take .mean() of the result.'
+                )
+        return result
 
 
 class _Probe:

@@ -31,6 +31,10 @@ def run(args: argparse.Namespace) -> int:
             f"There is no node folder at {args.node}. Name the node with --node"
             + (f"; these exist: {', '.join(nodes)}." if nodes else ".")
         )
+    if (args.node / "factory.toml").exists():
+        from flower_ppfl.records.release import state_overlap  # It needs the records extra.
+
+        state_overlap(args.node)
     ledger = Ledger(args.node)
     statements = {statement.account: statement for statement in ledger.statements()}
     if args.json:

@@ -227,6 +227,23 @@ def test_layers_that_would_leak_are_refused(layer, data, message):
         train(nn.Sequential(layer, nn.Linear(2, 1)), data)
 
 
+@pytest.mark.parametrize("kind", [nn.CrossEntropyLoss, nn.NLLLoss])
+@pytest.mark.parametrize("options", [{"weight": torch.tensor([1.0, 9])}, {"ignore_index": 1}])
+def test_a_mean_that_one_records_label_would_rescale_is_refused(kind, options):
+    def loop_with(criterion):
+        def loop(model, optimizer, batches):
+            for x, y in batches:
+                criterion(model(x), y).mean().backward()
+                optimizer.step()
+
+        return loop
+
+    data = TensorDataset(torch.ones(6, 2), torch.arange(6) % 2)
+    with pytest.raises(ConfigError, match='reduction="none"'):
+        train(nn.Linear(2, 2), data, loop_with(kind(**options)))
+    assert train(nn.Linear(2, 2), data, loop_with(kind(**options, reduction="none")), run=2).arrays
+
+
 def test_a_buffer_may_change_if_it_neither_leaves_nor_acts_on_other_records():
     model = nn.Sequential(Remembering(persistent=False), nn.Dropout(), linear(2))
     model.register_buffer("running_mean", torch.tensor([torch.nan]))

@@ -212,6 +212,16 @@ def test_the_budget_command_reads_the_frozen_ledger(capsys):
     assert [row["cap"] for row in json.loads(capsys.readouterr().out)] == [None, None, 10]
 
 
+def test_the_budget_command_reads_the_frozen_ledger_of_version_2(capsys):
+    assert main(["budget", "--node", str(FROZEN.with_name("node-v2"))]) == 0
+    device, dp_sgd = capsys.readouterr().out.split("\n\n")[1:3]
+    assert "cover the 5 windows that hold a reading" in device
+    assert "epsilon 69.5 of 8" in device
+    assert "adding or removing one record" in dp_sgd
+    assert "epsilon 8 of 8 at delta 1e-05, 60 of 60 rounds" in dp_sgd
+    assert "if replaced    epsilon 16.2 in the last training" in dp_sgd
+
+
 def test_the_budget_command_tells_an_unknown_node_from_an_idle_one(capsys):
     storage.private_folder(storage.node_folder({"partition-id": 3}))
     assert main(["budget"]) == 2
