@@ -1,13 +1,14 @@
-"""A Merkle root against its bare SHA-256 calls, and the commands that anchor and audit a store.
+"""A Merkle root against its bare SHA-256 calls, and the commands at a tenth of a size and at all.
 
-OMP_NUM_THREADS=1 python -m benchmarks.anchoring {root,commands} [--records N]
+OMP_NUM_THREADS=1 python -m benchmarks.anchoring {root,commands} [--records N] [--period SECONDS]
 """
 
 import argparse
+import math
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from hashlib import sha256
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from benchmarks.ingest import measure, write_log
 
 def root(records: int) -> None:
     # Imported here, since the commands' processes would inherit this one's peak memory.
-    from flower_ppfl.audit.leaves import Leaf, Tree
+    from flower_ppfl.audit.forest import Forest
+    from flower_ppfl.audit.leaves import Leaf
 
     leaves = [
         Leaf(os.urandom(16), n, "rig", "", n, "normal", 0, 0, 1, dict.fromkeys("abcd", n / 7))
@@ -29,10 +31,16 @@ def root(records: int) -> None:
         for data in inputs:
             sha256(data).digest()
 
+    def tree(leaves: Iterable[bytes]) -> None:
+        with Forest[int]() as forest:
+            for data in leaves:
+                forest.add(0, data)
+            forest.roots()
+
     cases: dict[str, Callable[[], object]] = {
         f"{len(inputs):,} bare SHA-256 calls": bare,
-        "root from the records' bytes": lambda: Tree(encoded).root(),
-        "root, encoding each record too": lambda: Tree(map(Leaf.encode, leaves)).root(),
+        "root from the records' bytes": lambda: tree(encoded),
+        "root, encoding each record too": lambda: tree(map(Leaf.encode, leaves)),
     }
     runs = [[_cpu_seconds(case) for case in cases.values()] for _ in range(5)]
     best = [min(times) for times in zip(*runs, strict=True)]
@@ -40,20 +48,26 @@ def root(records: int) -> None:
         print(f"{name:<32}{seconds:6.2f} CPU s {seconds / best[0]:5.2f} x")
 
 
-def commands(records: int) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        home = Path(scratch)
-        write_log(home / "log.csv", records)
-        for case, *arguments in (
-            ("ingest", "ingest", home / "log.csv"),
-            ("anchor", "anchor"),
-            ("audit the store", "audit"),
-            ("export", "export", home / "export.csv"),
-            ("audit the export", "audit", home / "export.csv"),
-        ):
-            measure(str(case), records, home, *arguments)
-        for path in (home / "log.csv", home / "nodes/default/records.sqlite", home / "export.csv"):
-            print(f"{path.name:<28}{path.stat().st_size / records:>10.0f} bytes a record")
+def commands(records: int, period: int) -> None:
+    """The log has ten rows a second."""
+    always = "--from", "2000-01-01", "--until", "2100-01-01"
+    for rows in (records // 10, records):
+        print(f"{rows:,} records in {math.ceil(rows / 10 / period):,} periods", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            home = Path(scratch)
+            write_log(home / "log.csv", rows)
+            for case, *arguments in (
+                ("ingest", "ingest", home / "log.csv"),
+                ("anchor", "anchor", "--period", period),
+                ("audit the store", "audit"),
+                ("export", "export", home / "export.csv"),
+                ("audit the export", "audit", home / "export.csv"),
+            ):
+                measure(str(case), rows, home, *arguments)
+            for path in (home / "nodes/default/records.sqlite", home / "export.csv"):
+                print(f"{path.name:<28}{path.stat().st_size / rows:>10.0f} bytes a record")
+            measure("label", rows, home, "label", "worn", *always)
+            measure("records", rows, home, "records")
 
 
 def _cpu_seconds(work: Callable[[], object]) -> float:
@@ -65,6 +79,10 @@ def _cpu_seconds(work: Callable[[], object]) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=("root", "commands"))
-    parser.add_argument("--records", type=int, default=1_000_000)
+    parser.add_argument("--records", type=int, default=2_000_000)
+    parser.add_argument("--period", type=int, default=40)
     args = parser.parse_args()
-    {"root": root, "commands": commands}[args.benchmark](args.records)
+    if args.benchmark == "root":
+        root(args.records)
+    else:
+        commands(args.records, args.period)
