@@ -64,6 +64,11 @@ def load_dataset(
         raise ConfigError("To train, list the devices and the [labels] classes in the config.")
     if test and not factory.unprotected_test:
         raise ConfigError("There is no test set unless [test] says unprotected = true.")
+    if not test and factory.ties_records and protecting_records.get():
+        raise ConfigError(
+            "A hold step copies a reading into several records, and DP-SGD's epsilon covers one. "
+            "Put the step after window, or use fill-missing."
+        )
     classes = {folded(name): index for index, name in enumerate(factory.classes)}
     values, noised, labels = array("d"), array("b"), array("q")
     readings = left_out = 0

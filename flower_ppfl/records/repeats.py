@@ -42,14 +42,17 @@ def take_repeats(
         # A noised record has nothing left to compare.
         other_values = not record.noised and not _same(rows, row, record)
         if key in unfinished and not noised:
-            changed = other_values or (other_label and record.label is not None)
-            if changed and record.batch is not None:
-                summary.incomplete += 1
-                continue
-            writer.complete(rows[np.array([row])], changed=changed)
-            if changed:
+            # A whole line may also bring a label that comes later, which changes no record.
+            changed = other_values or (other_label and bool(record.label or rows.doubt[row]))
+            if changed and record.batch is None:
+                writer.complete(rows[np.array([row])], changed=True)
                 summary.completed += 1
                 continue
+            if other_values:
+                summary.incomplete += 1
+                continue
+            if not changed:
+                writer.complete(rows[np.array([row])], changed=False)
         if other_values and not rows.doubt[row] and key not in unfinished:
             known_by, option = ("position", "--source") if record.source else ("time", "--device")
             raise DataError(
@@ -63,23 +66,29 @@ def take_repeats(
         else:
             summary.duplicates += 1
     if relabelled:
-        added = _add_labels(writer, rows, relabelled, place)
+        added = _add_labels(writer, rows, relabelled, unfinished, place)
         summary.labelled += added
         summary.duplicates += len(relabelled) - added
     return repeated
 
 
-def _add_labels(writer: Writer, rows: Rows, records: dict[int, Any], place: Place) -> int:
+def _add_labels(
+    writer: Writer, rows: Rows, records: dict[int, Any], unfinished: set[int], place: Place
+) -> int:
     """Label the records that have no label. A log that comes again must not undo a correction."""
     later = defaultdict(set)
     for position, label in writer.find(schema.labels, rows, "label"):
         later[position].add(folded(label))
     new = []
     for row, record in records.items():
-        label, had = rows.labels[row], later[record.position]
-        if not record.label and not had:
+        label, had = rows.labels[row], later[record.position] | {folded(record.label or "")}
+        if folded(label) in had:
+            continue
+        # An anchored record may have the start of its label, from a half-written line.
+        was_cut = record.position in unfinished and all(map(folded(label).startswith, had))
+        if had == {""} or was_cut:
             new.append((record, label))
-        elif folded(label) not in had and not rows.doubt[row]:
+        elif not rows.doubt[row]:
             raise DataError(
                 f"{place(row)}: this record is stored with another label than {label!r}. "
                 "Correct the file, or change the record's label with flower-ppfl label."

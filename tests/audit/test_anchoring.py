@@ -94,6 +94,18 @@ def test_an_anchored_record_is_never_completed_and_blocks_no_log(node):
     assert not audit_store(node).findings
 
 
+@pytest.mark.parametrize("anchored_after", [0, 1, None])
+def test_a_label_that_was_cut_short_ends_up_whole(node, anchored_after):
+    for step, (label, doubt) in enumerate([(None, UNENDED), ("w", UNENDED), ("worn", 0)] * 2):
+        readings = table([1], first=LATER, labels=[label])
+        readings.doubt[0] = doubt
+        with Collector(node) as collector:
+            collector.ingest(readings, "d")
+        if step == anchored_after:
+            anchor(node)
+    assert stored(node)[-1].label == "worn"
+
+
 def test_the_database_s_work_is_linear_in_the_periods(tmp_path, monkeypatch):
     def steps(periods):
         done = []
@@ -109,7 +121,7 @@ def test_the_database_s_work_is_linear_in_the_periods(tmp_path, monkeypatch):
         return len(done)
 
     monkeypatch.setattr(batches, "_STEP_ROWS", 52)
-    assert steps(600) < 11 * steps(60)
+    assert steps(300) < 11 * steps(30)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from flower_ppfl.cli import main
 from flower_ppfl.errors import DataError
 from flower_ppfl.noise import Ledger
-from flower_ppfl.records import Collector, Readings
+from flower_ppfl.records import Collector, Readings, load_factory
 from tests.records.support import stored, table
 
 CONFIG = """labels = { classes = ["0", "1"], public = true }
@@ -48,6 +48,21 @@ def test_private_labels_cannot_be_forgotten_either(node):
         collector.add({"x": 1})
 
 
+def test_rows_without_a_label_are_stored_when_they_come_with_one(ingest, node):
+    _, shown = ingest([(71, 0), (72, 0), (95, ""), (96, "")])
+    assert "2 left out until they come with a label" in shown
+    ingest([(71, 0), (72, 0), (95, 1), (96, 1)])
+    assert [record.label for record in stored(node)] == ["0", "1"]
+
+
+def test_a_rare_fault_fills_its_block_across_files(ingest, node):
+    day = [(71, 0), (72, 0), (99, 1)]
+    assert "1 held back, as they fill no block (1 of label '1')" in ingest(day)[1]
+    assert "held back" not in ingest(day, day)[1]
+    assert [(r.label, r.block) for r in stored(node)] == [("0", 2), ("1", 2), ("0", 2)]
+    assert ingest(day, day)[1].count("3 already stored") == 2
+
+
 def test_a_block_may_span_recordings_without_times(node):
     with Collector(node) as collector:
         results = [collector.ingest(Readings(["x"], [[9]], None, "1", name)) for name in "aabab"]
@@ -70,3 +85,39 @@ def test_a_refused_file_leaves_no_row_waiting(node, monkeypatch):
             collector.ingest(table([2, 3], first=1, labels="1"))
         summary = collector.ingest(table([2], first=1, labels="1"))
     assert (summary.stored, summary.held_back) == (1, 0)
+
+
+def test_clipping_is_told_to_the_operator_and_to_no_file(ingest, node, caplog):
+    def kept():
+        with Collector(node) as collector, collector.store.reading() as connection:
+            tables = connection.exec_driver_sql("SELECT name FROM sqlite_master WHERE type='table'")
+            rows = {
+                name: [row._asdict() for row in connection.exec_driver_sql(f"SELECT * FROM {name}")]
+                for name in tables.scalars().all()
+            }
+        for table_rows in rows.values():
+            for row in table_rows:
+                row.update(dict.fromkeys(("id", "readings", "salt", "file")))
+        return rows, sorted(path.name for path in node.iterdir())
+
+    assert "2 values outside the bounds clipped (2 of 'x')" in ingest([(2150, 0), (2160, 0)])[1]
+    clipped = kept()
+    (node / "records.sqlite").unlink()
+    assert "clipped" not in ingest([(21, 0), (22, 0)])[1]
+    assert kept() == clipped
+    assert "clip" not in caplog.text + Ledger(node).path.read_text()
+
+
+def test_a_dry_run_counts_as_the_real_one_and_changes_no_file(node, tmp_path):
+    def run(folder, dry_run):
+        with Collector(folder, load_factory(node), dry_run=dry_run) as collector:
+            return [collector.ingest(table([200] * n, labels="1")) for n in (5, 8)]
+
+    assert run(tmp_path / "absent", True) == run(tmp_path / "real", False)
+    assert not (tmp_path / "absent").exists()
+    with Collector(node) as collector:
+        collector.ingest(table([1, 2], labels="1"))
+    before = {path: path.read_bytes() for path in node.iterdir()}
+    dry = run(node, True)
+    assert {path: path.read_bytes() for path in node.iterdir()} == before
+    assert dry == run(node, False)

@@ -93,6 +93,15 @@ def test_a_record_of_several_parts_has_the_newest_label_of_any(tmp_path):
         assert load_dataset(tmp_path, factory).y.tolist() == [factory.classes.index(name)]
 
 
+def test_a_log_that_comes_again_with_labels_adds_them(tmp_path, ppfl_home, capsys):
+    rows = "2025-03-04 08:00:00,71.2{}\n2025-03-04 08:00:01,95.3{}\n"
+    (bare := tmp_path / "bare.csv").write_text("time,temp\n" + rows.format("", ""))
+    (full := tmp_path / "full.csv").write_text("time,temp,label\n" + rows.format(",fine", ",hot"))
+    assert main(["ingest", *map(str, (bare, full, full, bare)), "--device", "d"]) == 0
+    assert capsys.readouterr().out.count("2 labels added") == 1
+    assert labels(ppfl_home / "nodes/default") == ["fine", "hot"]
+
+
 def test_a_log_that_comes_again_neither_undoes_nor_makes_a_correction(tmp_path):
     ingest(tmp_path, table([1, 2], labels=["ok", "ok"]))
     with pytest.raises(DataError, match="flower-ppfl label"):

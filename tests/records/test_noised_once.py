@@ -174,3 +174,49 @@ def test_a_log_in_another_zone_was_noised_twice_and_charged_once(command, tmp_pa
     command("log.csv", minutes(14, 0, 1))
     assert command("log.csv", [], "--timezone", "Europe/Berlin")[2] == 4
     assert spent(tmp_path) == pytest.approx(8, rel=0.01)
+
+
+def test_a_log_in_another_zone_is_refused_under_any_name(command):
+    berlin = "--timezone", "Europe/Berlin"
+    command("log.csv", minutes(14, 0, 1))
+    for name, times in (("log.csv", []), ("grown.csv", minutes(14, 1, 2))):
+        status, complaint, records = command(name, times, *berlin)
+        assert (status, records) == (2, 2)
+        assert "noised twice" in complaint
+    assert command("grown.csv", [])[::2] == (0, 3)
+    assert command("next day.csv", minutes(15, 0, 1), *berlin)[::2] == (0, 5)
+
+
+@pytest.mark.parametrize(
+    ("times", "option", "first", "second"),
+    [
+        (["01/02/2025 08:00"], "--date-order", "dmy", "mdy"),
+        (["0"], "--start", "2025-03-01T08:00", "2025-03-01T09:00"),
+    ],
+)
+def test_a_file_is_not_noised_again_under_other_options(command, times, option, first, second):
+    unit = ["--time-unit", "s"] if option == "--start" else []
+    assert command("log.csv", times, option, first, *unit)[::2] == (0, 1)
+    status, complaint, records = command("log.csv", times, option, second, *unit)
+    assert (status, records) == (2, 1)
+    assert f"ingested with {option}" in complaint
+
+
+def test_a_refusal_in_a_late_row_comes_before_any_noise(command, tmp_path, monkeypatch):
+    command("log.csv", minutes(14, 0, 1))
+    times = np.datetime64("2025-03-14T08:00") - np.arange(20_000)[::-1] * np.timedelta64(1, "s")
+    monkeypatch.setattr("flower_ppfl.noise.release.Device.release", None)
+    assert command("earlier.csv", times, "--timezone", "Asia/Tokyo")[::2] == (2, 2)
+
+
+def test_dp_sgd_refuses_records_that_hold_one_another_s_readings(tmp_path):
+    device = {"signals": ["x"], "steps": [{"step": "hold"}]}
+    factory = parse_factory({"devices": {"d": device}, "labels": {"classes": ["ok"]}})
+    ingest(tmp_path, factory, table([7, np.nan, np.nan], labels="ok"))
+    assert most_uses(tmp_path, factory) == 3
+    token = protecting_records.set(True)
+    try:
+        with pytest.raises(ConfigError, match="hold step"):
+            load_dataset(tmp_path, factory)
+    finally:
+        protecting_records.reset(token)
