@@ -22,8 +22,8 @@ from flower_ppfl.chain.claims import Claim, Claimant, Offer
 from flower_ppfl.chain.connection import Chain, default_config, deploy, open_chain
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.core import storage
-from flower_ppfl.core.protocol.incentives import Contribution, Incentives, Participant
 from flower_ppfl.offline import offline_environment
+from flower_ppfl.strategies import Contribution, Incentives, Participant
 from tests.chain.tools import run_anvil
 
 PARAMETERS, NODES, ROUNDS = 24_604, 5, 4
@@ -185,7 +185,7 @@ def opening() -> None:
         os.environ["FLOWER_PPFL_HOME"] = str(home)
         chain = open_chain()
         sender = chain.operator()
-        while (number := chain.node.head().number) < transactions:
+        while (number := chain.node.eth.get_block("latest")["number"]) < transactions:
             chain.rewards.transact(sender, "select", 1, number, [secrets.token_bytes(20)])
     samples: dict[Path, list[list[float]]] = {home: [] for home in homes}
     for home in homes * 7:  # In turns, so that other load on the machine affects both alike.

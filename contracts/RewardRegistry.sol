@@ -52,15 +52,19 @@ contract RewardRegistry is ERC20, AccessControl, EIP712 {
     bytes32 private constant RECEIPT_TYPE = keccak256("Receipt(bytes32 claim)");
 
     RootRegistry public immutable roots;
-    /// Where a search for this contract's events can start.
+    /// Where this contract's events start, except on chains such as Arbitrum's, whose
+    /// `block.number` is that of their parent chain.
     uint256 public immutable firstBlock = block.number;
 
     uint64 private _defaultCap = type(uint64).max;
     bool private _anchoredOnly;
     uint256 private _totalRedeemed;
+    // Clients read this by its slot, 10, as the first release has no view of it. Do not move it.
     mapping(address account => Cap) private _caps;
     mapping(uint64 run => mapping(uint32 round => mapping(address account => Entry))) private
         _entries;
+    address[] private _holders;
+    mapping(address account => bool) private _isHolder;
 
     event Selected(uint64 indexed run, uint32 indexed round, address indexed account);
     /// `dataSize` is what was paid for, after any cap. `latestRoot` is zero if there is none.
@@ -174,6 +178,22 @@ contract RewardRegistry is ERC20, AccessControl, EIP712 {
         return _anchoredOnly ? uint64(Math.min(cap, roots.recordCount(account))) : cap;
     }
 
+    /// Up to `limit` of the accounts that ever held tokens, from position `first` on, and their
+    /// balances. Chain nodes prune old events, so those cannot be relied on for this.
+    function holders(uint256 first, uint256 limit)
+        external
+        view
+        returns (address[] memory accounts, uint256[] memory balances)
+    {
+        uint256 size = Math.min(limit, Math.saturatingSub(_holders.length, first));
+        accounts = new address[](size);
+        balances = new uint256[](size);
+        for (uint256 i = 0; i < size; ++i) {
+            accounts[i] = _holders[first + i];
+            balances[i] = balanceOf(accounts[i]);
+        }
+    }
+
     function defaultCap() external view returns (uint64) {
         return _defaultCap;
     }
@@ -184,6 +204,14 @@ contract RewardRegistry is ERC20, AccessControl, EIP712 {
 
     function totalRedeemed() external view returns (uint256) {
         return _totalRedeemed;
+    }
+
+    function _update(address from, address to, uint256 value) internal override {
+        if (value != 0 && to != address(0) && balanceOf(to) == 0 && !_isHolder[to]) {
+            _isHolder[to] = true;
+            _holders.push(to);
+        }
+        super._update(from, to, value);
     }
 
     function _select(uint64 run, uint32 round, address account) private {

@@ -5,6 +5,7 @@ import {AccessControl} from "@openzeppelin/contracts/access/AccessControl.sol";
 import {ECDSA} from "@openzeppelin/contracts/utils/cryptography/ECDSA.sol";
 import {EIP712} from "@openzeppelin/contracts/utils/cryptography/EIP712.sol";
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
+import {SafeCast} from "@openzeppelin/contracts/utils/math/SafeCast.sol";
 import {Inclusion} from "./Inclusion.sol";
 
 /// The Merkle roots of each organisation's records. Nobody can change or remove one.
@@ -12,28 +13,32 @@ import {Inclusion} from "./Inclusion.sol";
 /// An organisation signs its anchors and anyone may send them, so it needs no gas. The admin can
 /// limit who may add anchors, and can do nothing to those that exist.
 contract RootRegistry is AccessControl, EIP712 {
-    /// `count` records from the period [start, end), in Unix seconds.
+    /// `count` records from the period [start, end), in Unix seconds. `readings` is what they add
+    /// to `recordCount`: a record may stand for many readings, or be of no use for training.
     struct Anchor {
         bytes32 root;
         int64 start;
         int64 end;
         uint64 count;
+        uint64 readings;
     }
 
-    /// What is known of a root. `time` is that of the block in which it was anchored.
+    /// What is known of a root, in one storage slot. `time` is that of the block that anchored it.
     struct Details {
-        int64 start;
-        int64 end;
+        int40 start;
+        int40 end;
         uint64 count;
-        uint64 time;
+        uint40 time;
+        uint64 readings;
     }
 
     bytes32 public constant MEMBER_ROLE = keccak256("MEMBER_ROLE");
 
     bytes32 private constant ANCHOR_TYPE =
-        keccak256("Anchor(bytes32 root,int64 start,int64 end,uint64 count)");
+        keccak256("Anchor(bytes32 root,int64 start,int64 end,uint64 count,uint64 readings)");
     bytes32 private constant BATCH_TYPE = keccak256(
-        "Batch(Anchor[] anchors)Anchor(bytes32 root,int64 start,int64 end,uint64 count)"
+        "Batch(Anchor[] anchors)"
+        "Anchor(bytes32 root,int64 start,int64 end,uint64 count,uint64 readings)"
     );
 
     bool private _membersOnly;
@@ -52,7 +57,7 @@ contract RootRegistry is AccessControl, EIP712 {
     error UnknownRoot(address organisation, bytes32 root);
     error InvalidProof(bytes32 root, bytes32 leafHash, uint256 index);
 
-    constructor(address admin) EIP712("RootRegistry", "1") {
+    constructor(address admin) EIP712("RootRegistry", "2") {
         _grantRole(DEFAULT_ADMIN_ROLE, admin);
     }
 
@@ -115,7 +120,7 @@ contract RootRegistry is AccessControl, EIP712 {
         return _roots[organisation][position];
     }
 
-    /// The number of records under all of an organisation's roots.
+    /// The number of readings under all of an organisation's roots.
     function recordCount(address organisation) external view returns (uint256) {
         return _records[organisation];
     }
@@ -128,13 +133,19 @@ contract RootRegistry is AccessControl, EIP712 {
         if (anchor.count == 0 || anchor.end <= anchor.start) revert EmptyAnchor(anchor.root);
         Details memory known = _details[organisation][anchor.root];
         if (known.count == 0) {
-            _details[organisation][anchor.root] =
-                Details(anchor.start, anchor.end, anchor.count, uint64(block.timestamp));
+            _details[organisation][anchor.root] = Details(
+                SafeCast.toInt40(anchor.start),
+                SafeCast.toInt40(anchor.end),
+                anchor.count,
+                uint40(block.timestamp),
+                anchor.readings
+            );
             _roots[organisation].push(anchor.root);
-            _records[organisation] += anchor.count;
+            _records[organisation] += anchor.readings;
             emit Anchored(organisation, anchor.root, anchor.start, anchor.end, anchor.count);
         } else if (
             known.start != anchor.start || known.end != anchor.end || known.count != anchor.count
+                || known.readings != anchor.readings
         ) {
             revert RootAlreadyAnchored(anchor.root, known.start, known.end, known.count);
         }

@@ -3,9 +3,10 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from decimal import Decimal
 
-from flower_ppfl.chain.accounts import address_bytes
+from flower_ppfl.chain.accounts import SIGNATURE_BYTES, address_bytes
 from flower_ppfl.chain.claims import Claim, Offer
 from flower_ppfl.core.protocol.incentives import Contribution, Participant
 from flower_ppfl.errors import ConfigError, MalformedError
@@ -28,6 +29,8 @@ _ADDRESS_BYTES = 20
 
 class ContractRewards:
     """Pay each node ``data size * rate`` tokens for every round in which it enters the model.
+
+    The data size is at most the node's weight in the model, unless its address has its own cap.
 
     Pass it as ``incentives=``. Selections and claims go to an outbox on disk, and a thread relays
     them, so no round waits for the chain. ``flower-ppfl rewards settle`` sends what a run left.
@@ -91,7 +94,9 @@ class ContractRewards:
         receipts = {}
         for participant, claim in claims.items():
             if claim and claim in accepted:
-                receipt = claim.receipt_from(self._relay.sender.account)
+                # A receipt is good whatever the caps are, so it never exceeds the weight.
+                assured = claim.for_one_record() if claim.fallback else claim
+                receipt = assured.receipt_from(self._relay.sender.account)
                 receipts[participant.identity] = receipt.encode()
             else:
                 logger.warning(
@@ -117,13 +122,20 @@ class ContractRewards:
             logger.info("`flower-ppfl rewards` lists what was paid on %s.", self._description)
 
     def _claim(self, contribution: Contribution) -> Claim | None:
-        """Return a claim if it is the node's own, and for this contract."""
+        """Return a claim if it is the node's own, and for this contract.
+
+        It has a fallback only if it is above its weight, which leaves the choice to the relay.
+        """
         try:
             claim = Claim.decode(contribution.claim)
         except MalformedError:
             return None
         found = claim.offer.chain_id, claim.offer.contract, claim.account
-        return claim if found == (*self._where, contribution.participant.account) else None
+        if found != (*self._where, contribution.participant.account):
+            return None
+        if claim.data_size <= max(contribution.weight, 1):
+            return replace(claim, fallback=b"")
+        return replace(claim, fallback=claim.fallback or bytes(SIGNATURE_BYTES))
 
     def _wake(self) -> BackgroundRelay:
         self._background = self._background or BackgroundRelay(self._relay)

@@ -21,7 +21,8 @@ from flower_ppfl.errors import DataError, MalformedError
 _OFFER = struct.Struct(">12sQ20s16sI")
 _OFFER_TAG = b"ppfl-offer/1"
 _CLAIM = struct.Struct(f">12s{_OFFER.size}sQI20s20sQ{SIGNATURE_BYTES}s")
-_CLAIM_TAG = b"ppfl-claim/1"
+# By the length of what follows: version 2 adds the fallback signature.
+_CLAIM_TAGS = {0: b"ppfl-claim/1", SIGNATURE_BYTES: b"ppfl-claim/2"}
 _CLAIM_TYPE = (
     "Claim(uint64 run,uint32 round,address account,address payee,uint64 dataSize,uint128 rate)"
 )
@@ -62,6 +63,8 @@ class Claim:
     payee: bytes
     data_size: int
     signature: bytes = b""
+    fallback: bytes = b""
+    """A signature of this claim for one record, as only the node can make a claim smaller."""
 
     def members(self) -> tuple[int, int, bytes, bytes, int, int]:
         """Return the contract's ``Claim`` struct."""
@@ -71,28 +74,30 @@ class Claim:
     def signed_by(self, account: Account) -> Self:
         return replace(self, signature=self._sign(account, self._hash()))
 
+    def for_one_record(self) -> Self:
+        return replace(self, data_size=1, signature=self.fallback, fallback=b"")
+
     def receipt_from(self, coordinator: Account) -> "Receipt":
         struct_hash = eip712.hash_struct("Receipt(bytes32 claim)", self._hash())
         return Receipt(self, self._sign(coordinator, struct_hash))
 
     def encode(self) -> bytes:
-        return _CLAIM.pack(_CLAIM_TAG, self.offer.encode(), *astuple(self)[1:])
+        tag = _CLAIM_TAGS[len(self.fallback)]
+        return _CLAIM.pack(tag, self.offer.encode(), *astuple(self)[1:-1]) + self.fallback
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        if len(data) != _CLAIM.size or not data.startswith(_CLAIM_TAG):
+        if data[:12] != _CLAIM_TAGS.get(len(data) - _CLAIM.size):
             raise MalformedError("This is not a claim for contract rewards.")
-        _, offer, *rest = _CLAIM.unpack(data)
-        return cls(Offer.decode(offer), *rest)
+        _, offer, *rest = _CLAIM.unpack_from(data)
+        return replace(cls(Offer.decode(offer), *rest), fallback=data[_CLAIM.size :])
 
     def _hash(self) -> bytes:
         return eip712.hash_struct(_CLAIM_TYPE, *self.members())
 
     def _sign(self, account: Account, struct_hash: bytes) -> bytes:
-        offer = self.offer
-        return account.sign(
-            eip712.digest("RewardRegistry", offer.chain_id, offer.contract, struct_hash)
-        )
+        where = self.offer.chain_id, self.offer.contract
+        return account.sign(eip712.digest("RewardRegistry", "1", *where, struct_hash))
 
 
 @dataclass(frozen=True)
@@ -130,13 +135,12 @@ class Claimant:
         except MalformedError:
             return b""
         server_round += terms.earlier_rounds
-        if not (0 <= run_id < 2**64 and 0 <= server_round < 2**32 and 0 <= data_size < 2**64):
-            raise DataError(
-                "A claim needs a run id and a data size from 0 to 2^64 - 1, and a round from 0 to "
-                "2^32 - 1. Check the example count that the train function reports."
-            )
-        claim = Claim(terms, run_id, server_round, self.account(), self._payee, int(data_size))
-        return claim.signed_by(self._account).encode()
+        if not (0 <= run_id < 2**64 and 0 <= server_round < 2**32):
+            raise DataError("A claim needs a run id below 2^64, and a round below 2^32.")
+        size = min(max(int(data_size), 1), 2**64 - 1)  # A weight may be any positive number.
+        claim = Claim(terms, run_id, server_round, self.account(), self._payee, size)
+        fallback = claim.for_one_record().signed_by(self._account).signature
+        return replace(claim.signed_by(self._account), fallback=fallback).encode()
 
     def keep_receipt(self, receipt: bytes) -> None:
         """Store a receipt for a claim that this node made, and ignore anything else."""

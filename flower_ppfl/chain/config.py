@@ -23,13 +23,16 @@ class ChainConfig:
     reward_registry: str
     rpc: list[str]
     keystore: str | None = None
+    first_block: int | None = None
 
     def save(self, path: Path) -> None:
         storage.write_document(path, _KIND, _VERSION, asdict(self))
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        document = {"keystore": None} | storage.read_document(path, _KIND, _VERSION)
+        document = {"keystore": None, "first_block": None} | storage.read_document(
+            path, _KIND, _VERSION
+        )
         match document:
             case {
                 "chain_id": int(chain_id),
@@ -37,13 +40,14 @@ class ChainConfig:
                 "reward_registry": rewards,
                 "rpc": list(urls),
                 "keystore": str() | None as keystore,
+                "first_block": int() | None as first_block,
             } if 0 < chain_id < 2**64 and all(type(u) is str for u in urls):
                 roots = parse_address(roots, f"root_registry in {path}")
                 rewards = parse_address(rewards, f"reward_registry in {path}")
-                return cls(chain_id, roots, rewards, urls, keystore)
+                return cls(chain_id, roots, rewards, urls, keystore, first_block)
         raise ConfigError(
-            f"{path} needs chain_id (a number), root_registry and reward_registry "
-            "(addresses) and rpc (a list of URLs). Correct it, or run `flower-ppfl chain join`."
+            f"{path} needs chain_id and any first_block as numbers, root_registry and "
+            "reward_registry (addresses) and rpc (a list of URLs). Correct it, or join again."
         )
 
 

@@ -12,6 +12,7 @@ from flower_ppfl.chain.keys import KEY_VARIABLE, load_key
 from flower_ppfl.chain.node import Node
 from flower_ppfl.chain.rewards import RewardRegistry
 from flower_ppfl.chain.roots import RootRegistry
+from flower_ppfl.chain.rpc import RpcNode
 from flower_ppfl.chain.sender import Sender
 from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError, StorageError
@@ -27,10 +28,11 @@ class Chain:
         self.path = path
         self.chain_id = config.chain_id
         self.embedded = not config.rpc
-        self.node = _stored_node(path, config) if self.embedded else _rpc(config.rpc, self.chain_id)
+        self.node = RpcNode(config.rpc, self.chain_id) if config.rpc else _stored_node(path, config)
         self.description = self.node.description
         self.roots = RootRegistry(self.node, config.root_registry, self.sender_for)
         self.rewards = RewardRegistry(self.node, config.reward_registry)
+        self.rewards.first_block = config.first_block
         self._keystore = config.keystore
 
     def operator(self) -> Sender:
@@ -86,25 +88,30 @@ def deploy(urls: Sequence[str], keystore: Path | None, path: Path) -> Chain:
     """Deploy both contracts through these JSON-RPC nodes, and write the config to ``path``."""
     account = _required(_chosen_key(keystore))
     storage.private_folder(path.parent)
-    _deploy(_rpc(urls, None), account, urls, keystore).save(path)
+    _deploy(RpcNode(urls), account, urls, keystore).save(path)
     return Chain(path)
 
 
-def join(reward_registry: str, urls: Sequence[str], keystore: Path | None, path: Path) -> Chain:
+def join(
+    registry: str, urls: Sequence[str], keystore: Path | None, path: Path, first_block: int | None
+) -> Chain:
     """Write a config for an existing deployment, so that nobody need share their own URLs."""
-    address = parse_address(reward_registry, "The RewardRegistry's address")
+    address = parse_address(registry, "The RewardRegistry's address")
     _chosen_key(keystore)
-    node = _rpc(urls, None)
+    node = RpcNode(urls)
     roots = parse_address(RewardRegistry(node, address).call("roots"))
-    ChainConfig(node.chain_id, roots, address, [*urls], _stored_path(keystore)).save(path)
+    ChainConfig(node.chain_id, roots, address, [*urls], _stored_path(keystore), first_block).save(
+        path
+    )
     return Chain(path)
 
 
 def _deploy(node: Node, admin: Account, urls: Sequence[str], keystore: Path | None) -> ChainConfig:
     sender = Sender(node, admin)
-    roots = RootRegistry.deploy(sender, admin.address)
-    rewards = RewardRegistry.deploy(sender, admin.address, roots)
-    return ChainConfig(node.chain_id, roots, rewards, [*urls], _stored_path(keystore))
+    roots = parse_address(RootRegistry.deploy(sender, admin.address)["contractAddress"])
+    mined = RewardRegistry.deploy(sender, admin.address, roots)
+    rewards, first = parse_address(mined["contractAddress"]), mined["blockNumber"]
+    return ChainConfig(node.chain_id, roots, rewards, [*urls], _stored_path(keystore), first)
 
 
 def _chosen_key(keystore: Path | None) -> Account | None:
@@ -151,13 +158,7 @@ def _required(key: Account | None) -> Account:
 
 
 def _embedded(folder: Path) -> Node:
-    # Each back end is slow to import, and a process needs only one.
+    # py-evm is slow to import, and only this chain needs it.
     from flower_ppfl.chain.embedded import EmbeddedNode
 
     return EmbeddedNode(folder / _EVM_FILE)
-
-
-def _rpc(urls: Sequence[str], chain_id: int | None) -> Node:
-    from flower_ppfl.chain.rpc import RpcNode
-
-    return RpcNode(urls, chain_id)

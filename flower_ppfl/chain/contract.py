@@ -1,95 +1,142 @@
 """A deployed contract."""
 
-import time
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from importlib.resources import files
 from typing import Any, ClassVar
 
 from eth_abi.exceptions import DecodingError
+from eth_utils.abi import filter_abi_by_type, function_abi_to_4byte_selector, get_abi_input_types
+from web3 import contract
+from web3.exceptions import BadFunctionCallOutput
+from web3.types import TxParams, TxReceipt
 
-from flower_ppfl.chain.abi import ROLES, interface
-from flower_ppfl.chain.accounts import parse_address
+from flower_ppfl.chain.accounts import keccak256, parse_address
 from flower_ppfl.chain.errors import ChainError, RefusalError, RevertError
-from flower_ppfl.chain.node import Mined, Node, from_hex, to_hex
-from flower_ppfl.chain.sender import Sender
+from flower_ppfl.chain.node import Node
+from flower_ppfl.chain.sender import TIMEOUT_SECONDS, Sender
 
-TIMEOUT_SECONDS = 300.0
+BATCH = 100
+ROLES = {
+    "admin": bytes(32),
+    "coordinator": keccak256(b"COORDINATOR_ROLE"),
+    "member": keccak256(b"MEMBER_ROLE"),
+}
+_PAGE = 500
 
 
 class Contract:
-    """Calls, transactions and events. A revert becomes a `RevertError` that says why."""
+    """Calls and transactions. A revert becomes a `RevertError` that says why."""
 
     name: ClassVar[str]
 
     def __init__(self, node: Node, address: str) -> None:
         self.node = node
-        self.address = address
-        self.interface = interface(self.name)
-        self._seen = False
+        self.address = parse_address(address)
+        self.web3: contract.Contract = node.eth.contract(self.address, **self.compiled())
 
     @classmethod
-    def deploy(cls, sender: Sender, *arguments: Any) -> str:
-        """Return the address of a new contract."""
-        ticket = sender.send(None, interface(cls.name).encode("constructor", *arguments))
-        mined = sender.wait(ticket, time.monotonic() + TIMEOUT_SECONDS)
-        if not mined.succeeded:
-            raise RevertError(f"Deploying {cls.name} failed in {mined.hash}. Check the gas limit.")
-        return parse_address(mined.created)
+    def compiled(cls) -> Any:
+        return json.loads((files(__package__) / f"{cls.name}.json").read_bytes())
 
-    def call(self, function: str, *arguments: Any) -> Any:
-        """Return what a view returns, as a tuple unless that is one value."""
-        output = self.simulate(None, function, *arguments)
-        try:
-            results = self.interface.results(function, output)
-        except DecodingError:
-            raise ChainError(
-                f"There is no {self.name} at {self.address} on {self.node.description}. "
-                "Check the chain config, and that the node is in sync."
-            ) from None
-        self._seen = True
-        return results[0] if len(results) == 1 else results
-
-    def send(self, sender: Sender, function: str, *arguments: Any, least_gas: int = 0) -> str:
-        """Start a transaction and return its ticket."""
-        self._require_code()
-        with self._explaining_reverts():
-            return sender.send(self.address, self.interface.encode(function, *arguments), least_gas)
-
-    def transact(
-        self, sender: Sender, function: str, *arguments: Any, timeout: float = TIMEOUT_SECONDS
-    ) -> Mined:
-        """Send a transaction and wait until it has succeeded."""
-        mined = sender.wait(self.send(sender, function, *arguments), time.monotonic() + timeout)
-        if not mined.succeeded:
-            self.explain_failure(sender, mined, function, *arguments)
+    @classmethod
+    def deploy(cls, sender: Sender, *arguments: Any) -> TxReceipt:
+        constructor = sender.node.eth.contract(**cls.compiled()).constructor(*arguments)
+        mined = sender.wait(sender.send({"data": constructor.data_in_transaction}))
+        if not mined["status"]:
+            raise RevertError(f"Deploying {cls.name} failed. Check the chain's gas limit.")
         return mined
 
-    def explain_failure(self, sender: Sender, mined: Mined, function: str, *arguments: Any) -> None:
-        """Raise the reason for a failed transaction. Receipts give none, so try the call again."""
-        self.simulate(sender.account.address, function, *arguments)
-        raise RevertError(f"Transaction {mined.hash} was mined and failed. Try again.")
+    @cached_property
+    def version(self) -> str:
+        """That of its EIP-712 domain. Reading it shows that a contract is at the address."""
+        return str(self.call("eip712Domain")[2])
+
+    @cached_property
+    def events(self) -> dict[str, Any]:
+        """web3's events, by their topic."""
+        return {event.topic: event for event in self.web3.all_events()}
+
+    def call(self, function: str, *arguments: Any, caller: str | None = None) -> Any:
+        """Return what a function would return now."""
+        with self._explaining():
+            return self.web3.functions[function](*arguments).call(caller and {"from": caller})
+
+    def pages(self, function: str, *arguments: Any) -> list[tuple[Any, Any]]:
+        """Return all the pairs from a view that gives two lists, a page at a time."""
+        found: list[tuple[Any, Any]] = []
+        while True:
+            keys, values = self.call(function, *arguments, len(found), _PAGE)
+            found += zip(keys, values, strict=True)
+            if len(keys) < _PAGE:
+                return found
+
+    def send(self, sender: Sender, function: str, *arguments: Any) -> str:
+        """Start a transaction and return its ticket."""
+        self.version  # noqa: B018  With no contract there, it would succeed and do nothing.
+        call: TxParams = {"to": self.address, "data": self.web3.encode_abi(function, arguments)}
+        with self._explaining():
+            return sender.send(call)
+
+    def send_batches(
+        self, sender: Sender, function: str, items: Sequence[Any], arguments: Callable[..., Any]
+    ) -> Iterator[tuple[Sequence[Any], str]]:
+        """Yield each batch and its ticket. ``arguments`` makes the call's from a batch."""
+        first, size = 0, BATCH
+        while batch := items[first : first + size]:
+            try:
+                ticket = self.send(sender, function, *arguments(batch))
+            except (RefusalError, RevertError) as error:  # Nodes word "too much gas" variously.
+                if len(batch) == 1 or getattr(error, "name", ""):
+                    raise
+                size = len(batch) // 2
+            else:
+                yield batch, ticket
+                first += size
+
+    def transact(self, sender: Sender, function: str, *arguments: Any) -> str:
+        """Send a transaction, wait until it has succeeded and return its hash."""
+        return self.confirm(sender, self.send(sender, function, *arguments), function, *arguments)
+
+    def confirm(
+        self, sender: Sender, ticket: str, *call: Any, timeout: float = TIMEOUT_SECONDS
+    ) -> str:
+        """Wait for a transaction. A receipt gives no reason for failure, so try the call again."""
+        mined = sender.wait(ticket, timeout)
+        name = mined["transactionHash"].to_0x_hex()
+        if not mined["status"]:
+            self.call(*call, caller=sender.account.address)
+            raise RevertError(f"Transaction {name} was mined and failed. Try again.")
+        return name
 
     def has_role(self, role: str, address: str) -> bool:
         return bool(self.call("hasRole", ROLES[role], address))
 
-    def simulate(self, caller: str | None, function: str, *arguments: Any) -> bytes:
-        """Return the output that a call would have now."""
-        call = {"to": self.address, "data": to_hex(self.interface.encode(function, *arguments))}
-        if caller:
-            call["from"] = caller
-        with self._explaining_reverts():
-            return from_hex(self.node.request("eth_call", call, "latest"))
-
-    def _require_code(self) -> None:
-        """At an address with no contract, a transaction would succeed and do nothing."""
-        if not self._seen:
-            self.has_role("admin", self.address)
-
     @contextmanager
-    def _explaining_reverts(self) -> Iterator[None]:
+    def _explaining(self) -> Iterator[None]:
         try:
             yield
+        except BadFunctionCallOutput:
+            raise ChainError(
+                f"There is no {self.name} at {self.address} on {self.node.description}. "
+                "Check the chain config, and that the node is in sync."
+            ) from None
         except RefusalError as refusal:
-            if refusal.reverted:
-                raise self.interface.revert(refusal) from None
-            raise
+            raise (self._revert(refusal) if refusal.reverted else refusal) from None
+
+    def _revert(self, refusal: RefusalError) -> RevertError:
+        """web3 does not decode a contract's own errors."""
+        errors = filter_abi_by_type("error", self.web3.abi)
+        try:
+            error = {function_abi_to_4byte_selector(e): e for e in errors}[refusal.data[:4]]
+            values = self.web3.w3.codec.decode(get_abi_input_types(error), refusal.data[4:])
+        except (KeyError, DecodingError):
+            return RevertError(f"{self.name} refused the call: {refusal.reason}.")
+        if (name := error["name"]) == "AccessControlUnauthorizedAccount":
+            account, role = values[0], {digest: role for role, digest in ROLES.items()}[values[1]]
+            remedy = f"An admin can run: flower-ppfl chain grant {role} {account}"
+            return RevertError(f"{account} lacks the {role} role. {remedy}", name)
+        shown = ", ".join(f"0x{v.hex()}" if isinstance(v, bytes) else str(v) for v in values)
+        return RevertError(f"{self.name} refused the call: {name}({shown}).", name)

@@ -14,7 +14,7 @@ def hash_struct(declaration: str, *members: int | bytes) -> bytes:
     return keccak256(keccak256(declaration.encode()) + b"".join(words))
 
 
-def digest(name: str, chain_id: int, contract: bytes, struct_hash: bytes) -> bytes:
+def digest(name: str, version: str, chain_id: int, contract: bytes, struct_hash: bytes) -> bytes:
     """Return what is signed, which holds for one contract on one chain."""
-    domain = hash_struct(_DOMAIN, keccak256(name.encode()), keccak256(b"1"), chain_id, contract)
-    return keccak256(b"\x19\x01" + domain + struct_hash)
+    labels = keccak256(name.encode()), keccak256(version.encode())
+    return keccak256(b"\x19\x01" + hash_struct(_DOMAIN, *labels, chain_id, contract) + struct_hash)

@@ -1,7 +1,8 @@
 """An EVM in this process: py-evm, with its database in one SQLite file.
 
 Each transaction is a block, mined and stored in one SQLite transaction. Receipts and logs are
-indexed as they are mined, so no request replays or scans the history.
+kept as they are mined, so no request replays the history. py-evm is archived, and only this module
+imports it.
 """
 
 import json
@@ -20,10 +21,12 @@ from eth.vm.forks.cancun import CancunVM
 from eth.vm.spoof import SpoofTransaction
 from eth_typing import Address, BlockNumber
 from eth_utils.exceptions import ValidationError
+from eth_utils.hexadecimal import decode_hex, encode_hex
 
-from flower_ppfl.chain.database import Database
 from flower_ppfl.chain.errors import RefusalError
-from flower_ppfl.chain.node import Node, from_hex, to_hex
+from flower_ppfl.chain.node import Node
+from flower_ppfl.chain.sender import MOST_GAS
+from flower_ppfl.core.database import Database
 
 _GAS_LIMIT = 30_000_000
 _SCHEMA = """
@@ -78,6 +81,7 @@ class EmbeddedNode(Node):
     final_after = 0
 
     def __init__(self, path: Path) -> None:
+        super().__init__()
         self._database = Database(path, _SCHEMA)
         self.description = f"the embedded chain in {path.parent}"
         self.chain_id = self._stored_id() or self._begin_chain()
@@ -85,7 +89,7 @@ class EmbeddedNode(Node):
     def request(self, method: str, *params: Any) -> Any:
         if method == "eth_sendRawTransaction":
             with self._database.writing() as connection:
-                return self._mine(connection, from_hex(params[0]))
+                return self._mine(connection, decode_hex(params[0]))
         with self._database.reading() as connection:
             return self._read(connection, method, *params)
 
@@ -94,11 +98,11 @@ class EmbeddedNode(Node):
             case "eth_gasPrice", []:
                 return "0x0"
             case "eth_estimateGas", _:
-                return hex(_GAS_LIMIT)  # Gas is free, and a trial would double the work.
+                return hex(MOST_GAS)  # Gas is free, and a trial would double the work.
             case "eth_getTransactionReceipt" | "eth_getTransactionByHash", [wanted]:
                 query = "SELECT receipt FROM receipts WHERE hash = ?"
                 row = connection.execute(query, [wanted]).fetchone()
-                return row and json.loads(row[0])
+                return row and json.loads(row[0]) | {"transactionHash": wanted}
             case "eth_getLogs", [wanted]:
                 return _find_logs(connection, wanted)
         chain = _Chain(connection, self.chain_id)
@@ -106,7 +110,10 @@ class EmbeddedNode(Node):
             case "eth_getBlockByNumber", [tag, False]:
                 return _describe_block(chain, tag)
             case "eth_getTransactionCount", [address, _]:
-                return hex(chain.get_vm().state.get_nonce(Address(from_hex(address))))
+                return hex(chain.get_vm().state.get_nonce(Address(decode_hex(address))))
+            case "eth_getStorageAt", [address, slot, "latest"]:
+                owner = Address(decode_hex(address))
+                return hex(chain.get_vm().state.get_storage(owner, int(slot, 16)))
             case "eth_call", [call, "latest"]:
                 return _call(chain, call)
         raise RefusalError(method, "the embedded chain does not support it")
@@ -140,19 +147,21 @@ class EmbeddedNode(Node):
             result, (receipt,), (computation,) = chain.mine_all([transaction])
         except ValidationError as error:
             raise RefusalError("eth_sendRawTransaction", str(error)) from None
-        number, name = result.imported_block.number, to_hex(transaction.hash)
+        number, name = result.imported_block.number, encode_hex(transaction.hash)
         logs = []
         for log in receipt.logs:
-            topics = [to_hex(topic.to_bytes(32)) for topic in log.topics]
-            logs.append({"topics": topics, "data": to_hex(log.data)})
-            row = number, to_hex(log.address), *[*topics, None, None][:2], json.dumps(logs[-1])
+            topics = [encode_hex(topic.to_bytes(32)) for topic in log.topics]
+            logs.append({"topics": topics, "data": encode_hex(log.data)})
+            row = number, encode_hex(log.address), *[*topics, None, None][:2], json.dumps(logs[-1])
             connection.execute("INSERT INTO logs VALUES (?, ?, ?, ?, ?)", row)
         stored = {
             "blockNumber": hex(number),
             "status": hex(computation.is_success),
             "gasUsed": hex(receipt.gas_used),
             "logs": logs,
-            "contractAddress": None if transaction.to else to_hex(computation.msg.storage_address),
+            "contractAddress": None
+            if transaction.to
+            else encode_hex(computation.msg.storage_address),
         }
         connection.execute("INSERT INTO receipts VALUES (?, ?)", [name, json.dumps(stored)])
         return name
@@ -166,7 +175,7 @@ def _describe_block(chain: _Chain, tag: str) -> dict[str, str] | None:
         header = chain.get_canonical_block_header_by_number(BlockNumber(int(tag, 16)))
     return {
         "number": hex(header.block_number),
-        "hash": to_hex(header.hash),
+        "hash": encode_hex(header.hash),
         "timestamp": hex(header.timestamp),
         "gasLimit": hex(header.gas_limit),
     }
@@ -174,30 +183,24 @@ def _describe_block(chain: _Chain, tag: str) -> dict[str, str] | None:
 
 def _call(chain: _Chain, call: dict[str, str]) -> str:
     state = chain.get_vm().state  # Nothing persists it.
-    sender = Address(from_hex(call.get("from", "00" * 20)))
+    sender = Address(decode_hex(call.get("from", "00" * 20)))
     unsigned = _Rules.create_unsigned_transaction(
         nonce=state.get_nonce(sender),
         gas_price=0,
         gas=_GAS_LIMIT,
-        to=Address(from_hex(call.get("to", ""))),
+        to=Address(decode_hex(call.get("to", ""))),
         value=0,
-        data=from_hex(call["data"]),
+        data=decode_hex(call["data"]),
     )
     spoofed = SpoofTransaction(unsigned, from_=sender)
     computation = state.apply_transaction(cast(SignedTransactionAPI, spoofed))
     if computation.is_error:
         raise RefusalError("eth_call", "execution reverted", computation.output)
-    return to_hex(computation.output)
+    return encode_hex(computation.output)
 
 
 def _find_logs(connection: sqlite3.Connection, wanted: dict[str, Any]) -> list[Any]:
-    """Filter by one or more first topics and, if it is given, one second topic."""
-    events, *second = wanted["topics"]
-    query = (
-        f"SELECT log FROM logs WHERE topic0 IN ({', '.join('?' * len(events))}) "
-        f"{'AND topic1 = ? ' if second else ''}"
-        "AND address = ? AND block BETWEEN ? AND ? ORDER BY rowid"
-    )
+    query = "SELECT block, log FROM logs WHERE address = ? AND block BETWEEN ? AND ? ORDER BY rowid"
     blocks = int(wanted["fromBlock"], 16), int(wanted["toBlock"], 16)
-    rows = connection.execute(query, [*events, *second, wanted["address"].lower(), *blocks])
-    return [json.loads(log) for (log,) in rows]
+    rows = connection.execute(query, [wanted["address"][0].lower(), *blocks])
+    return [json.loads(log) | {"blockNumber": hex(block)} for block, log in rows]

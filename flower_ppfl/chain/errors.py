@@ -11,6 +11,10 @@ class UnreachableError(ChainError):
     """No chain node gave a usable answer."""
 
 
+class RateLimitError(UnreachableError):
+    """A chain node wants fewer requests."""
+
+
 class RevertError(ChainError):
     """A contract refused a call, or a transaction was mined and failed."""
 
@@ -32,7 +36,4 @@ class RefusalError(ChainError):
         self.reason = reason
         self.data = data
         """What a contract reverted with, if one did."""
-
-    @property
-    def reverted(self) -> bool:
-        return bool(self.data) or "revert" in self.reason.lower()
+        self.reverted = bool(data) or "revert" in reason.lower()

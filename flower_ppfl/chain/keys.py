@@ -2,20 +2,12 @@
 
 import json
 import os
-import sys
 from pathlib import Path
-from typing import Any
+
+import eth_account
 
 from flower_ppfl.chain.accounts import Account
-from flower_ppfl.chain.node import to_hex
 from flower_ppfl.errors import ConfigError
-
-# This import raises the recursion limit so far, for curves that we do not use, that deeply nested
-# input would crash the process instead of raising an error.
-_recursion_limit = sys.getrecursionlimit()
-import eth_account  # noqa: E402
-
-sys.setrecursionlimit(_recursion_limit)
 
 KEY_VARIABLE = "FLOWER_PPFL_PRIVATE_KEY"
 PASSWORD_VARIABLE = "FLOWER_PPFL_KEYSTORE_PASSWORD"
@@ -44,9 +36,3 @@ def load_keystore(keystore: Path) -> Account:
             f"Cannot open {keystore}. Check {PASSWORD_VARIABLE}, and that the file is an Ethereum "
             "keystore (version 3)."
         ) from None
-
-
-def sign_transaction(account: Account, fields: dict[str, Any]) -> tuple[str, str]:
-    """Return a signed transaction's hash and bytes, in hex."""
-    signed = eth_account.Account.sign_transaction(fields, account.secret())
-    return to_hex(bytes(signed.hash)), to_hex(bytes(signed.raw_transaction))

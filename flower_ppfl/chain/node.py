@@ -1,113 +1,53 @@
-"""The part of Ethereum's JSON-RPC that we use, whichever back end answers it."""
+"""A way to a chain, as a web3 provider, whichever back end answers."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import sys
+from functools import cached_property
 from typing import Any
 
-from flower_ppfl.chain.errors import RefusalError, UnreachableError
+from web3 import Web3
+from web3.exceptions import BlockNotFound
+from web3.middleware import ExtraDataToPOAMiddleware
+from web3.providers import BaseProvider
+from web3.types import RPCEndpoint, RPCResponse
 
-_LOG_RANGE = 2**20
+from flower_ppfl.chain import RECURSION_LIMIT
 
-
-@dataclass(frozen=True)
-class Block:
-    number: int
-    hash: str
-    gas_limit: int
-    base_fee: int | None
-
-
-@dataclass(frozen=True)
-class Log:
-    topics: list[bytes]
-    data: bytes
+# Importing web3 raises the limit so far, for curves that we do not use, that deeply nested input
+# would crash the process instead of raising an error.
+sys.setrecursionlimit(RECURSION_LIMIT)
 
 
-@dataclass(frozen=True)
-class Mined:
-    """A transaction's receipt."""
-
-    hash: str
-    block: int
-    succeeded: bool
-    gas_used: int
-    logs: list[Log]
-    created: str | None
-
-
-class Node(ABC):
-    """A way to a chain."""
+class Node(BaseProvider):
+    """A back end gives `request`, and callers use web3's ``eth``."""
 
     chain_id: int
     description: str
     """Safe to print: an RPC URL may hold a key."""
     final_after: int
     """The number of blocks after which we no longer expect a reorganisation."""
+    global_ccip_read_enabled = False  # Or an answer could make web3 fetch any URL.
 
-    @abstractmethod
+    def __init__(self) -> None:
+        super().__init__()
+        self.eth = Web3(self, middleware=[ExtraDataToPOAMiddleware], ens=None).eth
+
     def request(self, method: str, *params: Any) -> Any:
         """Return the result of a JSON-RPC request, or raise a `ChainError`."""
+        raise NotImplementedError
 
-    def try_another(self) -> None:  # noqa: B027
+    def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
+        return {"jsonrpc": "2.0", "id": 0, "result": self.request(method, *params)}
+
+    def try_another(self) -> None:
         """Ask another node from now on, if there is one."""
 
-    def number(self, method: str, *params: Any) -> int:
-        return int(self.request(method, *params), 16)
-
-    def head(self) -> Block:
-        if found := self.request("eth_getBlockByNumber", "latest", False):
-            return _block(found)
-        self.try_another()
-        raise UnreachableError("The chain node has no latest block. Check that it is in sync.")
-
     def block_hash(self, number: int) -> str | None:
-        found = self.request("eth_getBlockByNumber", hex(number), False)
-        return _block(found).hash if found else None
-
-    def receipt(self, transaction_hash: str) -> Mined | None:
-        found = self.request("eth_getTransactionReceipt", transaction_hash)
-        if not found or found["blockNumber"] is None:
+        try:
+            return self.eth.get_block(number)["hash"].hex()
+        except BlockNotFound:
             return None
-        return Mined(
-            transaction_hash,
-            int(found["blockNumber"], 16),
-            int(found["status"], 16) == 1,
-            int(found["gasUsed"], 16),
-            [_log(log) for log in found["logs"]],
-            found.get("contractAddress"),
-        )
 
-    def logs(self, address: str, topics: Sequence[Any], first: int) -> Iterator[Log]:
-        """Yield a contract's logs in order, in ranges as long as the node allows."""
-        last, span = self.head().number, _LOG_RANGE
-        while first <= last:
-            span = min(span, last - first + 1)
-            blocks = {"fromBlock": hex(first), "toBlock": hex(first + span - 1)}
-            try:
-                found = self.request("eth_getLogs", {"address": address, "topics": topics} | blocks)
-            except RefusalError:
-                if span == 1:
-                    raise
-                span //= 2
-            else:
-                yield from map(_log, found)
-                first += span
-
-
-def to_hex(data: bytes) -> str:
-    return "0x" + data.hex()
-
-
-def from_hex(text: str) -> bytes:
-    return bytes.fromhex(text.removeprefix("0x"))
-
-
-def _block(found: dict[str, str]) -> Block:
-    fee = found.get("baseFeePerGas")
-    number, gas_limit = int(found["number"], 16), int(found["gasLimit"], 16)
-    return Block(number, found["hash"], gas_limit, int(fee, 16) if fee else None)
-
-
-def _log(found: dict[str, Any]) -> Log:
-    return Log([from_hex(topic) for topic in found["topics"]], from_hex(found["data"]))
+    @cached_property
+    def chain_name(self) -> str:
+        """Development chains start afresh under the same id, but with another first block."""
+        return f"{self.chain_id}-{str(self.block_hash(0))[:16]}"

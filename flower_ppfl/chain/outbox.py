@@ -1,18 +1,18 @@
 """What a server has promised to put on the chain, kept until the chain has it for good."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
 from flower_ppfl.chain.claims import Claim
-from flower_ppfl.chain.database import Database
 from flower_ppfl.chain.rewards import Skip
+from flower_ppfl.core.database import Database
 
 # `round` is the number on the chain, and `server_round` is Flower's, which a run can use twice.
 # A selection is an item with an empty claim. Run ids and rates are text: they overflow SQLite's
 # integers. An item moves from 'owed' to 'sent' to 'mined' to 'final', and back if the chain
-# undoes it. A mined claim with a refusal was not paid and never will be.
+# undoes it. A mined claim with a refusal was not paid and never will be. A claim keeps its
+# fallback only if it is above its weight.
 _SCHEMA = """
 CREATE TABLE rounds (
     run TEXT, round INTEGER, server_round INTEGER, rate TEXT, over INTEGER NOT NULL DEFAULT 0,
@@ -32,15 +32,6 @@ _LATEST = (
 )
 _OWED = "state = 'owed', ticket = NULL, block = NULL, refusal = NULL"
 _REFUSALS = {Skip.BAD_SIGNATURE: "bad signature", Skip.NO_PAYEE: "no payout address"}
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Accounts that are yet to be posted for a round, by item id."""
-
-    run_id: int
-    server_round: int
-    accounts: dict[int, bytes]
 
 
 @dataclass(frozen=True)
@@ -100,17 +91,20 @@ class Outbox:
             database.execute("UPDATE rounds SET over = 1 WHERE run = ? AND round = ?", key)
         return set(accepted)
 
-    def unsent(self) -> tuple[list[Selection], dict[int, Claim]]:
-        """Return what is to be sent, with claims by item id."""
-        query = "SELECT run, round, id, account, claim FROM items WHERE state = 'owed' ORDER BY id"
+    def unsent_selections(self) -> list[tuple[int, int, int, bytes]]:
+        """Return each one's id, run, round and account."""
+        query = "SELECT id, run, round, account FROM items WHERE state = 'owed' AND claim = x''"
         with self._database.reading() as database:
-            rows = database.execute(query).fetchall()
-        rounds = groupby((row for row in rows if not row[4]), key=lambda row: row[:2])
-        selections = [
-            Selection(int(run), number, {row[2]: row[3] for row in members})
-            for (run, number), members in rounds
-        ]
-        return selections, {row[2]: Claim.decode(row[4]) for row in rows if row[4]}
+            return [(i, int(run), n, who) for i, run, n, who in database.execute(query)]
+
+    def unsent_claims(self) -> list[tuple[int, Claim]]:
+        """Return those whose selection is mined, with their ids."""
+        query = (
+            "SELECT c.id, c.claim FROM items c CROSS JOIN items s USING (run, round, account) "
+            "WHERE c.state = 'owed' AND c.claim != x'' AND s.claim = x'' AND s.block IS NOT NULL"
+        )
+        with self._database.reading() as database:
+            return [(item, Claim.decode(claim)) for item, claim in database.execute(query)]
 
     def open_tickets(self) -> dict[str, int | None]:
         """Return each transaction that is not final, with the block in which it was last seen."""
@@ -118,7 +112,7 @@ class Outbox:
         with self._database.reading() as database:
             return dict(database.execute(query))
 
-    def mark_sent(self, items: Sequence[int], ticket: str) -> None:
+    def mark_sent(self, items: Iterable[int], ticket: str) -> None:
         update = "UPDATE items SET state = 'sent', ticket = ?, position = ? WHERE id = ?"
         with self._database.writing() as database:
             database.executemany(update, ((ticket, *placed) for placed in enumerate(items)))
@@ -169,6 +163,11 @@ class Outbox:
         )
         with self._database.reading() as database:
             return [(Claim.decode(claim), status) for claim, status in database.execute(query)]
+
+    def claims(self) -> list[Claim]:
+        with self._database.reading() as database:
+            rows = database.execute("SELECT claim FROM items WHERE claim != x''")
+            return [Claim.decode(claim) for (claim,) in rows]
 
     def _update(self, change: str, ticket: str) -> None:
         with self._database.writing() as database:

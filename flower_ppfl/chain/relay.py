@@ -5,20 +5,21 @@ any point can therefore cost some gas, but never a reward.
 """
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
+from eth_utils.address import to_checksum_address
+from web3.types import BlockData
+
+from flower_ppfl.chain.claims import Claim
 from flower_ppfl.chain.connection import Chain
 from flower_ppfl.chain.errors import ChainError, DisplacedError, RevertError
-from flower_ppfl.chain.node import Block
 from flower_ppfl.chain.outbox import Backlog, Outbox
-from flower_ppfl.chain.rewards import CLAIM_GAS, SELECTION_GAS
 from flower_ppfl.chain.sender import POLL_SECONDS
 from flower_ppfl.core import storage
 from flower_ppfl.logs import logger
-
-_Item = TypeVar("_Item")
 
 
 def outbox_path(chain: Chain) -> Path:
@@ -33,14 +34,17 @@ class Relay:
         self.outbox = Outbox(outbox_path(chain))
         self._node = chain.node
         self._rewards = chain.rewards
-        self._checked: Block | None = None
+        self._checked: BlockData | None = None
         self._problem = ""
+        self._uncapped: set[bytes] = set()
 
     def advance(self) -> Backlog:
         """Do all that needs no waiting, and return what the chain still lacks."""
         with storage.locked(self.outbox.path):
             self._follow()
-            if self._send():
+            if self._send_selections():
+                self._follow()
+            if self._send_claims():
                 self._follow()
             backlog = self.outbox.backlog()
         if not backlog:
@@ -71,36 +75,48 @@ class Relay:
             logger.warning("Rewards are delayed, and none is lost. %s", problem)
         self._problem = problem
 
-    def _send(self) -> bool:
-        """Nonces keep selections ahead of their claims, so neither waits for a block."""
-        selections, claims = self.outbox.unsent()
-        for selection in selections:
-            for items, accounts in self._batches(selection.accounts, SELECTION_GAS):
-                key = selection.run_id, selection.server_round
-                ticket = self._rewards.send_selection(self.sender, *key, accounts)
-                self.outbox.mark_sent(items, ticket)
-        if claims:
-            for items, batch in self._batches(claims, CLAIM_GAS):
-                self.outbox.mark_sent(items, self._rewards.send_claims(self.sender, batch))
-        return bool(selections or claims)
+    def _send_selections(self) -> bool:
+        selections = self.outbox.unsent_selections()
+        for _, members in groupby(selections, key=lambda selection: selection[1:3]):
+            self._send("select", list(members), lambda b: (*b[0][1:3], [row[3] for row in b]))
+        return bool(selections)
 
-    def _batches(
-        self, items: Mapping[int, _Item], gas_each: int
-    ) -> Iterator[tuple[list[int], list[_Item]]]:
-        ids, size = list(items), self.sender.batch_size(gas_each)
-        for first in range(0, len(ids), size):
-            batch = ids[first : first + size]
-            yield batch, [items[item] for item in batch]
+    def _send_claims(self) -> bool:
+        """A claim waits for its selection, or a node would estimate the gas for skipping it."""
+        claims = [(item, self._payable(claim)) for item, claim in self.outbox.unsent_claims()]
+        self._send(
+            "pay", claims, lambda b: ([c.members() for _, c in b], [c.signature for _, c in b])
+        )
+        return bool(claims)
+
+    def _send(self, function: str, rows: Sequence[Any], arguments: Callable[..., Any]) -> None:
+        for batch, ticket in self._rewards.send_batches(self.sender, function, rows, arguments):
+            self.outbox.mark_sent((row[0] for row in batch), ticket)
+
+    def _payable(self, claim: Claim) -> Claim:
+        """A claim above its weight goes to the contract only if a cap will limit it there."""
+        if not claim.fallback or self._rewards.has_own_cap(claim.account):
+            return claim
+        if claim.account not in self._uncapped:
+            self._uncapped.add(claim.account)
+            logger.warning(
+                "A claim for %s records is above its weight in the model, so it is paid for 1. "
+                "Under update noise every weight is 1, and a public size needs a cap. If you "
+                "trust the node, run: flower-ppfl chain cap SIZE %s",
+                claim.data_size,
+                to_checksum_address(claim.account),
+            )
+        return claim.for_one_record()
 
     def _follow(self) -> None:
         """Bring the outbox into line with the chain as it is now."""
         tickets = self.outbox.open_tickets()
         if not tickets:
             return
-        head, checked = self._node.head(), self._checked
+        head, checked = self._node.eth.get_block("latest"), self._checked
         # While the last head that we saw stands, so does every receipt up to it.
-        unchanged = checked and self._node.block_hash(checked.number) == checked.hash
-        sure_until = checked.number if checked and unchanged else -1
+        unchanged = checked and self._node.block_hash(checked["number"]) == checked["hash"].hex()
+        sure_until = checked["number"] if checked and unchanged else -1
         failed = None
         for ticket, block in tickets.items():
             if block is None or block > sure_until:
@@ -108,7 +124,7 @@ class Relay:
                     block = self._look_up(ticket, was_mined=block is not None)
                 except RevertError as error:
                     block, failed = None, error
-            if block is not None and head.number - block >= self._node.final_after:
+            if block is not None and head["number"] - block >= self._node.final_after:
                 self.outbox.mark_final(ticket)
         self._checked = head
         if self.outbox.backlog():
@@ -126,9 +142,11 @@ class Relay:
             if was_mined:
                 self.outbox.mark_undone(ticket)
             return None
-        if not mined.succeeded:
+        if not mined["status"]:
             self.outbox.mark_failed(ticket)
-            self._rewards.require_coordinator(self.sender.account.address)
-            raise RevertError(f"Transaction {mined.hash} was mined and failed, so it paid nothing.")
-        self.outbox.mark_mined(ticket, mined.block, self._rewards.skipped(mined))
-        return mined.block
+            self._rewards.call(
+                "pay", [], [], caller=self.sender.account.address
+            )  # Names a lost role.
+            raise RevertError(f"Transaction {ticket} was mined and failed, so it paid nothing.")
+        self.outbox.mark_mined(ticket, mined["blockNumber"], self._rewards.skipped(mined))
+        return mined["blockNumber"]

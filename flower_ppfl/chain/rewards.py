@@ -1,22 +1,25 @@
 """The client of ``RewardRegistry``."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Context, Decimal, DecimalException, Inexact, InvalidOperation
 from enum import IntEnum
+from typing import Any
 
-from flower_ppfl.chain.abi import Event
-from flower_ppfl.chain.accounts import to_address
-from flower_ppfl.chain.claims import Claim, Receipt
+from web3.types import TxReceipt
+
+from flower_ppfl.chain.accounts import keccak256
+from flower_ppfl.chain.claims import Claim
 from flower_ppfl.chain.contract import Contract
-from flower_ppfl.chain.node import Mined, from_hex, to_hex
-from flower_ppfl.chain.sender import Sender
+from flower_ppfl.chain.errors import RevertError
+from flower_ppfl.chain.history import History, decode
 from flower_ppfl.errors import ConfigError
+from flower_ppfl.logs import logger
 
-SELECTION_GAS = 30_000
-CLAIM_GAS = 100_000
+NO_CAP = 2**64 - 1
 
+_CAPS_SLOT = 10
 _DECIMALS = 18
 _EXACT = Context(prec=100, traps=[Inexact, InvalidOperation])
 
@@ -48,66 +51,63 @@ class RewardRegistry(Contract):
     """The token, and the record of who was selected and paid."""
 
     name = "RewardRegistry"
+    first_block: int | None = None
+    complete = True
+    """Whether the last reading of events found them all."""
 
-    def balances(self) -> dict[str, Decimal]:
-        """Return the tokens of each address that ever received any."""
-        units: dict[str, int] = defaultdict(int)
-        for event in self.events("Transfer"):
-            units[event.values["from"]] -= event.values["value"]
-            units[event.values["to"]] += event.values["value"]
-        return {_address(owner): to_tokens(held) for owner, held in units.items() if int(owner, 16)}
+    def balances(self, others: Iterable[str] = ()) -> dict[str, Decimal]:
+        """Return the tokens of each address that ever received any.
+
+        The first release's contract lists no holders. If its events are pruned, try ``others``.
+        """
+        with suppress(RevertError):
+            return {owner: to_tokens(units) for owner, units in self.pages("holders")}
+        owners = [e["to"] for e in self.history() if e["event"] == "Transfer" and int(e["to"], 16)]
+        owners += [] if self.complete else others
+        return {owner: to_tokens(self.call("balanceOf", owner)) for owner in dict.fromkeys(owners)}
 
     def entries(self, run_id: int | None = None) -> list[Entry]:
         """Return each round's selected addresses, in the order of their selection."""
         found = {}
-        for event in self.events("Selected", "Paid", first_topic=run_id):
-            values = event.values
-            key = values["run"], values["round"], _address(values["account"])
-            if event.name == "Selected":
-                found[key] = Entry(*key)
-            else:
-                root = values["latestRoot"] if any(values["latestRoot"]) else None
-                paid = _address(values["payee"]), values["dataSize"], to_tokens(values["amount"])
-                found[key] = Entry(*key, True, *paid, root)
+        for event in self.history():
+            if "run" in event and run_id in (None, event["run"]):
+                key, paid = (event["run"], event["round"], event["account"]), list[Any]()
+                if event["event"] == "Paid":
+                    root = bytes.fromhex(event["latestRoot"])
+                    paid = [True, event["payee"], event["dataSize"], to_tokens(event["amount"])]
+                    paid.append(root if any(root) else None)
+                found[key] = Entry(*key, *paid)
         return list(found.values())
 
-    def events(self, *names: str, first_topic: int | None = None) -> Iterator[Event]:
-        """Yield past events in order, perhaps only those with this first indexed value."""
-        topics: list[object] = [[self.interface.topic(name) for name in names]]
-        if first_topic is not None:
-            topics.append(to_hex(first_topic.to_bytes(32)))
-        logs = self.node.logs(self.address, topics, self.call("firstBlock"))
-        return map(self.interface.event, logs)
+    def history(self) -> list[dict[str, Any]]:
+        """Return the past events in order, and warn if some are missing."""
+        # Some nodes answer that pruned blocks have no logs, which only this total shows up.
+        minted = self.call("totalRedeemed") + self.call("totalSupply")
+        events, whole = (history := History(self, self.first_block)).read()
+        whole &= sum(event["amount"] for event in events if event["event"] == "Paid") >= minted
+        if self.complete and not whole:
+            logger.warning(
+                "Some rounds are not listed, as the chain node lacks their logs. To see them, put "
+                "the URL of a node that keeps all logs first, and delete %s.",
+                history.path,
+            )
+        self.complete = whole
+        return events
 
-    def send_selection(
-        self, sender: Sender, run_id: int, server_round: int, accounts: Sequence[bytes]
-    ) -> str:
-        gas = SELECTION_GAS * (len(accounts) + 2)
-        return self.send(sender, "select", run_id, server_round, accounts, least_gas=gas)
+    def has_own_cap(self, account: bytes) -> bool:
+        """``capOf`` cannot tell: it also counts the default cap, and what a node has anchored."""
+        slot = int.from_bytes(keccak256(account.rjust(32, b"\0") + _CAPS_SLOT.to_bytes(32)))
+        cap, is_set = divmod(int.from_bytes(self.node.eth.get_storage_at(self.address, slot)), 256)
+        return bool(is_set) and cap < NO_CAP
 
-    def send_claims(self, sender: Sender, claims: Sequence[Claim]) -> str:
-        # While their selection is not mined, a node's estimate is that of skipping them all.
-        gas = CLAIM_GAS * (len(claims) + 1)
-        arguments = [claim.members() for claim in claims], [claim.signature for claim in claims]
-        return self.send(sender, "pay", *arguments, least_gas=gas)
-
-    def skipped(self, mined: Mined) -> dict[int, Skip]:
+    def skipped(self, mined: TxReceipt) -> dict[int, Skip]:
         """Return the claims that a transaction passed over, by their position in it."""
-        topic = from_hex(self.interface.topic("Skipped"))
-        events = (self.interface.event(log) for log in mined.logs if log.topics[0] == topic)
-        return {event.values["position"]: Skip(event.values["reason"]) for event in events}
-
-    def require_coordinator(self, address: str) -> None:
-        """Raise the contract's own error, and so the remedy, if an address may not pay."""
-        self.simulate(address, "pay", [], [])
+        topic = self.web3.events["Skipped"].topic
+        logs = (log for log in mined["logs"] if log["topics"][0].to_0x_hex() == topic)
+        return {e["position"]: Skip(e["reason"]) for e in (decode(self, log) for log in logs)}
 
     def is_paid(self, claim: Claim) -> bool:
         return bool(self.call("entry", claim.run_id, claim.server_round, claim.account)[1])
-
-    def collect(self, sender: Sender, receipt: Receipt) -> None:
-        """Have a claim paid on a coordinator's receipt."""
-        claim = receipt.claim
-        self.transact(sender, "collect", claim.members(), claim.signature, receipt.signature)
 
 
 def to_tokens(units: int) -> Decimal:
@@ -127,7 +127,3 @@ def to_units(tokens: object, name: str) -> int:
         f"{name} must be a number of tokens above 0 and up to 1e20, with at most {_DECIMALS} "
         f"decimals, and not {tokens!r}."
     )
-
-
-def _address(text: str) -> str:
-    return to_address(from_hex(text))

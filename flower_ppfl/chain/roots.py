@@ -1,21 +1,20 @@
 """The client of ``RootRegistry``."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from flower_ppfl.chain import eip712
 from flower_ppfl.chain.accounts import Account, address_bytes, keccak256, parse_address
-from flower_ppfl.chain.contract import TIMEOUT_SECONDS, Contract
+from flower_ppfl.chain.contract import BATCH, Contract
 from flower_ppfl.chain.errors import ChainError, DisplacedError, RevertError
-from flower_ppfl.chain.node import Node, to_hex
-from flower_ppfl.chain.sender import Sender
+from flower_ppfl.chain.node import Node
+from flower_ppfl.chain.sender import TIMEOUT_SECONDS, Sender
 from flower_ppfl.errors import DataError, VerificationError
 
-_ANCHOR_TYPE = "Anchor(bytes32 root,int64 start,int64 end,uint64 count)"
-_GAS_EACH = 60_000
-_PAGE = 500
+_MEMBERS = "bytes32 root", "int64 start", "int64 end", "uint64 count", "uint64 readings"
 
 
 @dataclass(frozen=True)
@@ -28,12 +27,22 @@ class Anchor:
     count: int
     time: int = 0
     """When it was anchored, by the chain's clock. It is ignored on the way in."""
+    readings: int | None = None
+    """What it adds to the count that ``anchored-only`` pays for. None stands for ``count``."""
 
-    def members(self) -> tuple[bytes, int, int, int]:
+    def members(self) -> tuple[bytes, int, int, int, int]:
         """Return the contract's ``Anchor`` struct."""
-        if not (-(2**63) <= self.start < self.end < 2**63 and 0 < self.count < 2**64):
+        readings = self.count if self.readings is None else self.readings
+        counted = 0 < self.count < 2**64 and 0 <= readings < 2**64
+        if not (counted and -(2**39) <= self.start < self.end < 2**39):
             raise DataError("An anchor needs at least one record, and a start before its end.")
-        return _hash_bytes(self.root), int(self.start), int(self.end), int(self.count)
+        return (
+            _hash_bytes(self.root),
+            int(self.start),
+            int(self.end),
+            int(self.count),
+            int(readings),
+        )
 
 
 class RootRegistry(Contract):
@@ -46,6 +55,10 @@ class RootRegistry(Contract):
         super().__init__(node, address)
         self._sender_for = sender_for
 
+    def gas(self, count: int) -> int:
+        """Return about how much gas appending this many roots takes, as measured on Anvil."""
+        return 53_000 * count + 40_000 * -(-count // BATCH)
+
     def append(
         self, account: Account, anchors: Sequence[Anchor], *, timeout: float = TIMEOUT_SECONDS
     ) -> None:
@@ -55,20 +68,15 @@ class RootRegistry(Contract):
         wait for any one transaction.
         """
         sender = self._sender_for(account)
-        wanted = [anchor.members() for anchor in anchors]
-        size = sender.batch_size(_GAS_EACH)
+        wanted = [anchor.members()[: self._members] for anchor in anchors]
+
+        def signed(batch: Sequence[Any]) -> tuple[Any, ...]:
+            return account.address, batch, account.sign(self.digest(batch))
+
         for _ in range(3):
             with suppress(DisplacedError):
-                sent = []
-                for first in range(0, len(wanted), size):
-                    batch = wanted[first : first + size]
-                    arguments = account.address, batch, account.sign(self.digest(batch))
-                    gas = _GAS_EACH * (len(batch) + 2)
-                    sent.append((self.send(sender, "append", *arguments, least_gas=gas), arguments))
-                for ticket, arguments in sent:
-                    mined = sender.wait(ticket, time.monotonic() + timeout)
-                    if not mined.succeeded:
-                        self.explain_failure(sender, mined, "append", *arguments)
+                for batch, ticket in list(self.send_batches(sender, "append", wanted, signed)):
+                    self.confirm(sender, ticket, "append", *signed(batch), timeout=timeout)
                 return
         raise ChainError(
             f"Other transactions from {sender.account.address} keep displacing these anchors. "
@@ -77,13 +85,8 @@ class RootRegistry(Contract):
 
     def anchors(self, organisation: str) -> list[Anchor]:
         """Return an organisation's anchors, oldest first."""
-        address = parse_address(organisation)
-        found: list[Anchor] = []
-        while True:
-            roots, details = self.call("anchors", address, len(found), _PAGE)
-            found += [Anchor(root, *rest) for root, rest in zip(roots, details, strict=True)]
-            if len(roots) < _PAGE:
-                return found
+        address, kept = parse_address(organisation), self._members
+        return [Anchor(root, *details[:kept]) for root, details in self.pages("anchors", address)]
 
     def verify(
         self,
@@ -104,17 +107,31 @@ class RootRegistry(Contract):
             raise VerificationError(f"The proof is malformed. {error}") from None
         except RevertError as error:
             if error.name == "UnknownRoot":
-                shown = to_hex(_hash_bytes(root))
+                shown = f"0x{_hash_bytes(root).hex()}"
                 raise VerificationError(f"{address} has not anchored the root {shown}.") from None
             if error.name == "InvalidProof":
                 raise VerificationError("The proof does not lead to the anchored root.") from None
             raise
 
-    def digest(self, batch: Sequence[tuple[bytes, int, int, int]]) -> bytes:
+    def digest(self, batch: Sequence[Any]) -> bytes:
         """Return what an organisation signs to have these anchors added."""
-        hashes = b"".join(eip712.hash_struct(_ANCHOR_TYPE, *anchor) for anchor in batch)
-        whole = eip712.hash_struct(f"Batch(Anchor[] anchors){_ANCHOR_TYPE}", keccak256(hashes))
-        return eip712.digest(self.name, self.node.chain_id, address_bytes(self.address), whole)
+        kind = f"Anchor({','.join(_MEMBERS[: self._members])})"
+        hashes = b"".join(eip712.hash_struct(kind, *anchor) for anchor in batch)
+        whole = eip712.hash_struct(f"Batch(Anchor[] anchors){kind}", keccak256(hashes))
+        where = self.node.chain_id, address_bytes(self.address)
+        return eip712.digest(self.name, self.version, *where, whole)
+
+    @cached_property
+    def _members(self) -> int:
+        """How many an anchor has. Version 1 lacks ``readings``, so its ABI loses that too."""
+        if self.version != "1":
+            return len(_MEMBERS)
+        abi = self.compiled()["abi"]
+        for field in (f for item in abi for f in item["inputs"] + item.get("outputs", [])):
+            if "components" in field:
+                field["components"].pop()
+        self.web3 = self.node.eth.contract(self.address, abi=abi)
+        return len(_MEMBERS) - 1
 
 
 def _hash_bytes(value: bytes | str) -> bytes:

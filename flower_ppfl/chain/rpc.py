@@ -1,6 +1,7 @@
 """JSON-RPC over HTTP, to whichever of several nodes answers."""
 
 import re
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,16 +11,21 @@ import requests
 from web3 import HTTPProvider
 from web3.types import RPCEndpoint
 
-from flower_ppfl.chain.errors import RefusalError, UnreachableError
-from flower_ppfl.chain.node import Node, from_hex
+from flower_ppfl.chain.errors import RateLimitError, RefusalError, UnreachableError
+from flower_ppfl.chain.node import Node
 from flower_ppfl.errors import ConfigError
 
 _TIMEOUT_SECONDS = 10
+_BACK_OFF_SECONDS = 0.25, 0.5, 1, 2, 4, 8, 16
+# Providers agree on no code for this. Some use one code for it and for too wide a range of logs.
+_RATE_LIMIT = re.compile(
+    r"\brate\b|ratelimit|too many req|request (count|limit)|per second|throughput|quota", re.I
+)
 # Each returns null, or an object of which we read these fields.
 _LOOK_UPS = {
     "eth_getBlockByNumber": {"number", "hash", "gasLimit"},
     "eth_getTransactionByHash": {"hash"},
-    "eth_getTransactionReceipt": {"blockNumber", "status", "gasUsed", "logs"},
+    "eth_getTransactionReceipt": {"transactionHash", "blockNumber", "status", "logs"},
 }
 
 
@@ -59,8 +65,13 @@ class _Endpoint:
             case {"error": {"message": str(message)} as details}:
                 for secret in self._secrets:  # Providers quote a key that they do not accept.
                     message = message.replace(secret, "...")
-                raise RefusalError(method, message[:200], _revert_data(details.get("data")))
-            case {"result": result} if _has_form(method, result):
+                ranged = method == "eth_getLogs" and params[0]["fromBlock"] != params[0]["toBlock"]
+                vague = "limit exceeded" in message.lower() and not ranged
+                if details.get("code") == 429 or vague or _RATE_LIMIT.search(message):
+                    raise RateLimitError(message[:200])
+                data = re.search(r"0x((?:[0-9a-fA-F]{2}){4,})$", str(details.get("data")))
+                raise RefusalError(method, message[:200], bytes.fromhex(data[1] if data else ""))
+            case {"result": result} if _has_form(method, params, result):
                 return result
         raise UnreachableError("the answer is not JSON-RPC")
 
@@ -72,16 +83,24 @@ class RpcNode(Node):
 
     def __init__(self, urls: Sequence[str], chain_id: int | None = None) -> None:
         """Contact no node, unless the chain id is to be found out."""
+        super().__init__()
         self._endpoints = [_Endpoint(url) for url in urls]
         self._first = 0
         self.description = ", ".join(endpoint.name for endpoint in self._endpoints)
-        self.chain_id = self.number("eth_chainId") if chain_id is None else chain_id
+        self.chain_id = chain_id or self.eth.chain_id
 
     def try_another(self) -> None:
         self._first += 1
 
     def request(self, method: str, *params: Any) -> Any:
-        refusal, failures, first = None, [], self._first
+        for pause in _BACK_OFF_SECONDS:
+            with suppress(RateLimitError):
+                return self._ask_each(method, params)
+            time.sleep(pause)
+        return self._ask_each(method, params)
+
+    def _ask_each(self, method: str, params: Sequence[Any]) -> Any:
+        refusal, limited, failures, first = None, False, [], self._first
         for turn in range(first, first + len(self._endpoints)):
             endpoint = self._endpoints[turn % len(self._endpoints)]
             try:
@@ -90,13 +109,16 @@ class RpcNode(Node):
                 result = endpoint.request(method, params)
             except UnreachableError as error:
                 failures.append(f"{endpoint.name}: {error}")
+                limited |= isinstance(error, RateLimitError)
             except RefusalError as error:
                 if error.reverted:
                     raise
-                refusal = refusal or error  # This node may be syncing, or limiting our rate.
+                refusal = refusal or error  # This node may be syncing, or pruned.
             else:
                 self._first = turn
                 return result
+        if limited:
+            raise RateLimitError(f"Over a rate limit ({'; '.join(failures)}). Try again later.")
         raise refusal or UnreachableError(
             f"No chain node is usable ({'; '.join(failures)}). "
             "Check that one is running and that the chain config has its URL."
@@ -111,21 +133,18 @@ class RpcNode(Node):
 
 def _refusal_in(response: requests.Response | None) -> Any:
     """Some nodes give a refusal, such as of too wide a range of logs, an HTTP error status."""
-    if response is not None and response.status_code in (400, 413):
+    status = getattr(response, "status_code", "unknown")
+    if response is not None and status in (400, 413):
         with suppress(ValueError):
             return response.json()
-    raise UnreachableError(f"HTTP status {getattr(response, 'status_code', 'unknown')}") from None
+    raise (RateLimitError if status == 429 else UnreachableError)(f"HTTP status {status}") from None
 
 
-def _has_form(method: str, result: object) -> bool:
+def _has_form(method: str, params: Sequence[Any], result: object) -> bool:
     if method in _LOOK_UPS:
-        return result is None or (isinstance(result, dict) and _LOOK_UPS[method] <= result.keys())
+        found = isinstance(result, dict) and _LOOK_UPS[method] <= result.keys()
+        return found or (result is None and params[0] != "latest")
     if method == "eth_getLogs":
         return isinstance(result, list)
-    pattern = "0x(?:[0-9a-f]{2})*" if method == "eth_call" else "0x[0-9a-f]+"
+    pattern = "0x(?:[0-9a-f]{2})*" if method in ("eth_call", "eth_getCode") else "0x[0-9a-f]+"
     return isinstance(result, str) and bool(re.fullmatch(pattern, result, re.IGNORECASE))
-
-
-def _revert_data(data: object) -> bytes:
-    found = re.search(r"0x(?:[0-9a-fA-F]{2}){4,}$", data) if isinstance(data, str) else None
-    return from_hex(found[0]) if found else b""

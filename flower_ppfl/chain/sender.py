@@ -14,17 +14,20 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from flower_ppfl.chain.accounts import Account
-from flower_ppfl.chain.database import Database
-from flower_ppfl.chain.errors import ChainError, DisplacedError, RefusalError, UnreachableError
-from flower_ppfl.chain.keys import sign_transaction
-from flower_ppfl.chain.node import Block, Mined, Node, to_hex
-from flower_ppfl.core import storage
+from web3.exceptions import TransactionNotFound
+from web3.types import BlockData, BlockIdentifier, TxParams, TxReceipt
 
+from flower_ppfl.chain.accounts import Account
+from flower_ppfl.chain.errors import ChainError, DisplacedError, RefusalError, UnreachableError
+from flower_ppfl.chain.node import Node
+from flower_ppfl.core import storage
+from flower_ppfl.core.database import Database
+
+TIMEOUT_SECONDS = 300.0
+MOST_GAS = 12_000_000  # With its margin, under the 2^24 that EIP-7825 allows a transaction.
 POLL_SECONDS = 0.5
 _RESEND_SECONDS = 5.0
 _OVERDUE_SECONDS = 60.0
-_BATCH_GAS = 8_000_000
 _IN_FLIGHT = 64
 _KEPT = 512
 _HARMLESS = re.compile("already|known transaction|nonce too low", re.IGNORECASE)
@@ -42,30 +45,28 @@ class Sender:
         self.account = account
         self.refusal = ""
         """Why a node turned away a transaction that was waiting at the last `push`, if one did."""
-        self._node = node
+        self.node = node
         self._last_sent: dict[str, float] = {}
         self._refusals: dict[str, str] = {}
 
-    def batch_size(self, gas_each: int) -> int:
-        """Return how many items of this cost go into one transaction."""
-        return max(1, min(self._node.head().gas_limit // 2, _BATCH_GAS) // gas_each)
-
-    def send(self, to: str | None, data: bytes, least_gas: int = 0) -> str:
+    def send(self, call: TxParams) -> str:
         """Store a transaction, offer it to a node and return its ticket, without waiting."""
-        address, head = self.account.address, self._node.head()
-        call = {"data": to_hex(data)} | ({"to": to} if to else {})
-        estimate = self._node.number("eth_estimateGas", call | {"from": address})
-        gas = min(max(estimate * 5 // 4, least_gas), head.gas_limit)
+        address, head = self.account.address, self.node.eth.get_block("latest")
+        estimate = self.node.eth.estimate_gas({**call, "from": address})
+        # A transaction that needs most of a block may wait long, but a contract cannot be split.
+        if "to" in call and estimate > min(head["gasLimit"] // 2, MOST_GAS):
+            raise RefusalError("eth_estimateGas", f"{estimate} gas is too much for its blocks")
+        gas = min(estimate * 5 // 4, head["gasLimit"])
         fees = self._fees(head)
         cost = gas * max(fees.values())
-        if cost and self._node.number("eth_getBalance", address, "latest") < cost:
+        if cost and self.node.eth.get_balance(address) < cost:
             raise ChainError(f"{address} cannot pay for gas. Send it at least {cost} wei.")
         mined = self._count("latest")
         known = max(mined, self._count("pending"))
         with self._journal.writing() as journal:
             (last,) = journal.execute("SELECT max(nonce) FROM transactions").fetchone()
             nonce = known if last is None else max(known, last + 1)
-            ticket = self._sign(journal, call | fees | {"gas": gas, "nonce": nonce})
+            ticket = self._sign(journal, {**call, **fees, "gas": gas, "nonce": nonce})
             journal.execute("DELETE FROM transactions WHERE nonce < ?", [mined - _KEPT])
         with suppress(ChainError):  # It is stored, and whoever waits for it tries again.
             self.push()
@@ -78,7 +79,7 @@ class Sender:
         with self._journal.reading() as journal:
             waiting = journal.execute(query, [count]).fetchall()
         if waiting and time.time() - waiting[0][2] > _OVERDUE_SECONDS:
-            self._node.try_another()  # This one may have lost its peers.
+            self.node.try_another()  # This one may have lost its peers.
             self._last_sent.clear()
         room = _IN_FLIGHT
         for nonce, ticket, checked in waiting:
@@ -92,27 +93,29 @@ class Sender:
         reasons = (self._refusals.get(ticket) for _, ticket, _ in waiting)
         self.refusal = next((text for text in reasons if text and not _HARMLESS.search(text)), "")
 
-    def receipt(self, ticket: str) -> Mined | None:
+    def receipt(self, ticket: str) -> TxReceipt | None:
         """Return the receipt that a transaction has now, or raise `DisplacedError`."""
         query = "SELECT nonce, hashes FROM transactions WHERE ticket = ?"
         with self._journal.reading() as journal:
             nonce, listed = journal.execute(query, [ticket]).fetchone() or (-1, ticket)
         names = listed.split()
         for name in names:
-            if mined := self._node.receipt(name):
-                self._last_sent.pop(ticket, None)
-                self._refusals.pop(ticket, None)
-                return mined
+            with suppress(TransactionNotFound):
+                if (mined := self.node.eth.get_transaction_receipt(name))["blockNumber"]:
+                    self._last_sent.pop(ticket, None)
+                    self._refusals.pop(ticket, None)
+                    return mined
         used = self._nonce_was_used(ticket) or self._count("latest") > nonce
-        if used and not any(self._node.request("eth_getTransactionByHash", n) for n in names):
+        if used and not any(self.node.request("eth_getTransactionByHash", n) for n in names):
             raise DisplacedError(
                 f"Another transaction from {self.account.address} took the place of {ticket}. "
                 "Give each machine its own key, and check the chain before you try again."
             )
         return None
 
-    def wait(self, ticket: str, deadline: float) -> Mined:
-        """Return a transaction's receipt, if it comes before `time.monotonic` reads `deadline`."""
+    def wait(self, ticket: str, timeout: float = TIMEOUT_SECONDS) -> TxReceipt:
+        """Return a transaction's receipt, if it comes within this many seconds."""
+        deadline = time.monotonic() + timeout
         while True:
             try:
                 if mined := self.receipt(ticket):
@@ -130,9 +133,7 @@ class Sender:
 
     @cached_property
     def _journal(self) -> Database:
-        # Development chains start afresh under the same id, but with another first block.
-        chain = f"{self._node.chain_id}-{str(self._node.block_hash(0))[2:18]}"
-        name = f"{chain}-{self.account.address}.sqlite"
+        name = f"{self.node.chain_name}-{self.account.address}.sqlite"
         return Database(storage.home() / "transactions" / name, _SCHEMA)
 
     def _offer(self, ticket: str) -> None:
@@ -140,7 +141,7 @@ class Sender:
         with self._journal.reading() as journal:
             (raw,) = journal.execute(query, [ticket]).fetchone()
         try:
-            self._node.request("eth_sendRawTransaction", raw)
+            self.node.request("eth_sendRawTransaction", raw)
             self._refusals.pop(ticket, None)
         except RefusalError as refusal:  # "Already known" is one, so only receipts decide.
             self._refusals[ticket] = refusal.reason
@@ -149,19 +150,21 @@ class Sender:
     def _nonce_was_used(self, ticket: str) -> bool:
         return "nonce too low" in self._refusals.get(ticket, "").lower()
 
-    def _count(self, tag: str) -> int:
-        return self._node.number("eth_getTransactionCount", self.account.address, tag)
+    def _count(self, tag: BlockIdentifier) -> int:
+        return self.node.eth.get_transaction_count(self.account.address, tag)
 
-    def _fees(self, head: Block) -> dict[str, int]:
-        price = self._node.number("eth_gasPrice")
-        if head.base_fee is None:
+    def _fees(self, head: BlockData) -> dict[str, int]:
+        price, base = self.node.eth.gas_price, head.get("baseFeePerGas")
+        if base is None:
             return {"gasPrice": price}
-        tip = max(price - head.base_fee, 0)
-        return {"maxFeePerGas": 2 * head.base_fee + tip, "maxPriorityFeePerGas": tip}
+        tip = max(price - base, 0)
+        return {"maxFeePerGas": 2 * base + tip, "maxPriorityFeePerGas": tip}
 
     def _sign(self, journal: sqlite3.Connection, fields: dict[str, Any]) -> str:
         """Store a transaction, or a dearer form of the one with its nonce, and return its hash."""
-        name, raw = sign_transaction(self.account, fields | {"chainId": self._node.chain_id})
+        whole = fields | {"chainId": self.node.chain_id}
+        signed = self.node.eth.account.sign_transaction(whole, self.account.secret())
+        name, raw = signed.hash.to_0x_hex(), signed.raw_transaction.to_0x_hex()
         journal.execute(
             "INSERT INTO transactions VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (nonce) DO UPDATE SET "
             "fields = excluded.fields, raw = excluded.raw, "
@@ -172,11 +175,13 @@ class Sender:
 
     def _unstick(self, nonce: int) -> None:
         """Treat two causes of a long wait: a gap in the nonces, and a fee that is now too low."""
-        fees, gap = self._fees(self._node.head()), self._count("pending")
+        fees, gap = self._fees(self.node.eth.get_block("latest")), self._count("pending")
         query = "SELECT fields FROM transactions WHERE nonce = ?"
         with self._journal.writing() as journal:
             if gap < nonce and not journal.execute(query, [gap]).fetchone():
-                self._sign(journal, {"to": self.account.address, "gas": 21000, "nonce": gap} | fees)
+                nothing: TxParams = {"to": self.account.address}
+                gas = self.node.eth.estimate_gas({**nothing, "from": self.account.address})
+                self._sign(journal, {**nothing, **fees, "gas": gas, "nonce": gap})
             fields = json.loads(journal.execute(query, [nonce]).fetchone()[0])
             if fees.keys() <= fields.keys() and any(fees[key] > fields[key] for key in fees):
                 # Nodes accept a replacement only if each fee is a tenth higher.

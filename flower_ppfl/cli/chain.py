@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from flower_ppfl.chain.abi import ROLES
 from flower_ppfl.chain.accounts import node_account, parse_address
 from flower_ppfl.chain.config import chosen_config
 from flower_ppfl.chain.connection import (
@@ -14,15 +13,14 @@ from flower_ppfl.chain.connection import (
     join,
     open_chain,
 )
-from flower_ppfl.chain.contract import Contract
+from flower_ppfl.chain.contract import ROLES, Contract
 from flower_ppfl.chain.keys import KEY_VARIABLE, PASSWORD_VARIABLE
-from flower_ppfl.chain.rewards import to_tokens
+from flower_ppfl.chain.rewards import NO_CAP, to_tokens
 from flower_ppfl.chain.sender import Sender
 from flower_ppfl.cli.chain_option import add_action, add_chain_option
 from flower_ppfl.cli.options import add_node_option
 from flower_ppfl.errors import ConfigError
 
-_NO_CAP = 2**64 - 1
 _ROLES_HELP = (
     "an admin sets roles, caps and rules; a coordinator selects and pays; "
     "a member may anchor while members-only is on"
@@ -39,6 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     new = add_action(actions, "deploy", _deploy, "deploy the contracts and write the config")
     known = add_action(actions, "join", _join, "write a config for another's deployment")
     known.add_argument("address", help="the RewardRegistry's address, which `deploy` printed")
+    known.add_argument(
+        "--first-block", type=int, metavar="N", help="as `deploy` printed it (default: search)"
+    )
     for action in (new, known):
         action.add_argument(
             "--rpc",
@@ -82,8 +83,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _size(text: str) -> int:
     if text.lower() == "none":
-        return _NO_CAP
-    if not text.isdecimal() or int(text) > _NO_CAP:
+        return NO_CAP
+    if not text.isdecimal() or int(text) > NO_CAP:
         raise argparse.ArgumentTypeError('give a whole number of records, or "none"')
     return int(text)
 
@@ -94,15 +95,17 @@ def _status(args: argparse.Namespace) -> None:
         return
     chain = open_chain(args.chain)
     cap = chain.rewards.call("defaultCap")
+    head = chain.node.eth.get_block("latest")["number"]
     facts = {
         "Config": chain.path,
-        "Chain": f"{chain.chain_id}, at block {chain.node.head().number} of {chain.description}",
+        "Chain": f"{chain.chain_id}, at block {head} of {chain.description}",
         "RootRegistry": chain.roots.address,
         "RewardRegistry": chain.rewards.address,
+        "First block": chain.rewards.first_block or "not in the config",
         "This machine": _own_key(chain),
         "Tokens held": f"{to_tokens(chain.rewards.call('totalSupply')):f}",
         "Tokens redeemed": f"{to_tokens(chain.rewards.call('totalRedeemed')):f}",
-        "Default cap": "none" if cap == _NO_CAP else cap,
+        "Default cap": "none" if cap == NO_CAP else cap,
         "anchored-only": "on" if chain.rewards.call("anchoredOnly") else "off",
         "members-only": "on" if chain.roots.call("membersOnly") else "off",
     }
@@ -132,7 +135,9 @@ def _deploy(args: argparse.Namespace) -> None:
 
 
 def _join(args: argparse.Namespace) -> None:
-    args.chain = join(args.address, args.rpc, args.keystore, _new_config(args)).path
+    args.chain = join(
+        args.address, args.rpc, args.keystore, _new_config(args), args.first_block
+    ).path
     _status(args)
 
 
@@ -175,5 +180,5 @@ def _administer(args: argparse.Namespace, function: str, *arguments: object) -> 
 
 
 def _change(contract: Contract, sender: Sender, function: str, *arguments: object) -> None:
-    name = contract.transact(sender, function, *arguments).hash
+    name = contract.transact(sender, function, *arguments)
     print(f"Changed {contract.name} in transaction {name}.")

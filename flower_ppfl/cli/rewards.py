@@ -3,11 +3,13 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
+
+from eth_utils.address import to_checksum_address
 
 from flower_ppfl.chain.accounts import (
     ACCOUNT_FILE,
@@ -15,13 +17,11 @@ from flower_ppfl.chain.accounts import (
     address_bytes,
     node_account,
     parse_address,
-    to_address,
 )
 from flower_ppfl.chain.claims import load_receipts
 from flower_ppfl.chain.connection import Chain, find_config, open_chain
 from flower_ppfl.chain.errors import ChainError, RevertError
 from flower_ppfl.chain.keys import KEY_VARIABLE, PASSWORD_VARIABLE, load_keystore
-from flower_ppfl.chain.node import to_hex
 from flower_ppfl.chain.outbox import Outbox
 from flower_ppfl.chain.relay import Relay, outbox_path
 from flower_ppfl.chain.rewards import to_tokens, to_units
@@ -83,18 +83,23 @@ def _run_id(text: str) -> int:
 
 def _show(args: argparse.Namespace) -> None:
     chain = open_chain(args.chain) if find_config(args.chain) else None
-    balances = chain.rewards.balances() if chain else {}
+    balances = chain.rewards.balances(_known_payees(chain)) if chain else {}
     entries = [asdict(entry) for entry in chain.rewards.entries(args.run)] if chain else []
     unpaid = _unpaid(chain, args.run, entries) if chain else []
+    complete = not chain or chain.rewards.complete
     if args.json:
         for row in (*entries, *unpaid):  # Many readers would round a 64-bit number.
             row["run_id"] = str(row["run_id"])
         document = {"balances": balances, "contributions": entries, "unpaid": unpaid}
-        print(json.dumps(document, indent=1, default=_to_json))
+        print(json.dumps(document | {"complete": complete}, indent=1, default=_to_json))
         return
-    if not (balances or entries or unpaid):
+    if complete and not (balances or entries or unpaid):
         print("No rewards yet. Give the strategy incentives=ContractRewards(rate=1).")
     _print_table(["Address", "Tokens"], list(balances.items()))
+    if chain and not complete:
+        rest = to_tokens(chain.rewards.call("totalSupply")) - sum(balances.values())
+        others = f" Addresses that are not shown hold {rest:f} tokens." if rest > 0 else ""
+        print(f"The chain node lacks old logs, so rounds are missing.{others}\n")
     shown = "run_id", "server_round", "account", "data_size"
     _print_table(
         ["Run", "Round", "Address", "Data size", "Tokens"],
@@ -111,6 +116,14 @@ def _show(args: argparse.Namespace) -> None:
         print("To pay what is owed, run: flower-ppfl rewards settle")
 
 
+def _known_payees(chain: Chain) -> Iterator[str]:
+    """Yield the payout addresses that this machine's server and nodes have a record of."""
+    if (path := outbox_path(chain)).exists():
+        yield from (to_checksum_address(claim.payee) for claim in Outbox(path).claims())
+    for folder in (storage.home() / "nodes").glob("*/"):
+        yield from (to_checksum_address(receipt.claim.payee) for receipt in load_receipts(folder))
+
+
 def _unpaid(
     chain: Chain, run_id: int | None, entries: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
@@ -121,19 +134,20 @@ def _unpaid(
         {
             "run_id": claim.run_id,
             "server_round": claim.server_round,
-            "account": to_address(claim.account),
+            "account": to_checksum_address(claim.account),
             "data_size": claim.data_size,
             "status": status,
         }
         for claim, status in (Outbox(path).unconfirmed() if path.exists() else [])
         if run_id in (None, claim.run_id)
-        and (claim.run_id, claim.server_round, to_address(claim.account)) not in paid
+        and (claim.run_id, claim.server_round, to_checksum_address(claim.account)) not in paid
+        and (chain.rewards.complete or not chain.rewards.is_paid(claim))
     ]
 
 
 def _to_json(value: Decimal | bytes) -> float | str:
     if isinstance(value, bytes):
-        return to_hex(value)
+        return f"0x{value.hex()}"
     return int(value) if value == int(value) else float(value)
 
 
@@ -177,7 +191,8 @@ def _collect(args: argparse.Namespace) -> int:
             counts["already paid"] += 1
         else:
             try:
-                chain.rewards.collect(sender, receipt)
+                signatures = claim.signature, receipt.signature
+                chain.rewards.transact(sender, "collect", claim.members(), *signatures)
                 counts["collected"] += 1
             except RevertError as error:
                 print(f"Run {claim.run_id}, round {claim.server_round}: {error}", file=sys.stderr)
@@ -217,4 +232,4 @@ def _spend(args: argparse.Namespace, call: Callable[[int], tuple[Any, ...]]) -> 
     held = chain.rewards.call("balanceOf", owner.address)
     if held < units:
         raise ChainError(f"{owner.address} holds only {to_tokens(held):f} tokens.")
-    return to_tokens(units), chain.rewards.transact(Sender(chain.node, owner), *call(units)).hash
+    return to_tokens(units), chain.rewards.transact(Sender(chain.node, owner), *call(units))

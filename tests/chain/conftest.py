@@ -1,8 +1,8 @@
 import pytest
 
-from flower_ppfl.chain import background, connection, relay, sender
+from flower_ppfl.chain import background, connection, relay, rpc, sender
 from flower_ppfl.cli import main
-from tests.chain.tools import Factory, Proxy, run_anvil
+from tests.chain.tools import Factory, Proxy, deploy_first_release, run_anvil
 
 
 @pytest.fixture(autouse=True)
@@ -10,6 +10,7 @@ def _quick_and_unconfigured(monkeypatch):
     for module in (background, relay, sender):
         monkeypatch.setattr(module, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(sender, "_RESEND_SECONDS", 0)
+    monkeypatch.setattr(rpc, "_BACK_OFF_SECONDS", [0.001] * 7)
     for name in ("CHAIN", "PRIVATE_KEY", "KEYSTORE_PASSWORD"):
         monkeypatch.delenv(f"FLOWER_PPFL_{name}", raising=False)
 
@@ -44,6 +45,13 @@ def operator(anvil, monkeypatch):
 def deployed(proxy, operator):
     """The contracts on Anvil, behind the proxy, as the default chain."""
     return connection.deploy([proxy.url], None, connection.default_config())
+
+
+@pytest.fixture(params=["first release", "current"])
+def any_release(request, proxy, operator, monkeypatch):
+    if request.param == "current":
+        return request.getfixturevalue("deployed")
+    return deploy_first_release(proxy.url, monkeypatch)
 
 
 @pytest.fixture(params=["embedded", "anvil"])

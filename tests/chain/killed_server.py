@@ -14,8 +14,8 @@ from pathlib import Path
 
 from flower_ppfl.chain import background, relay
 from flower_ppfl.chain.connection import open_chain
-from flower_ppfl.chain.database import Database
 from flower_ppfl.chain.rpc import RpcNode
+from flower_ppfl.core.database import Database
 from flower_ppfl.strategies.rewards import ContractRewards
 from tests.chain.tools import Factory
 

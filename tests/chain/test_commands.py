@@ -9,7 +9,7 @@ from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.errors import RevertError
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.strategies.rewards import ContractRewards
-from tests.chain.tools import Factory, earned, play_round
+from tests.chain.tools import Factory, earned, events, play_round
 
 
 def pay(factories, server_round=1, **options):
@@ -57,7 +57,7 @@ def test_tokens_are_transferred_and_redeemed(cli, factories, tmp_path, monkeypat
     cli("rewards", "redeem", 4, "--memo", "invoice 7", "--keystore", keystore)
     registry = open_chain().rewards
     assert registry.balances() == {small.address: 5.5, treasury.address: 0.5}
-    assert [event.values["memo"] for event in registry.events("Redeemed")] == ["invoice 7"]
+    assert [event["memo"] for event in events(open_chain(), "Redeemed")] == ["invoice 7"]
     assert "Tokens redeemed  4\n" in cli("chain", "status")
 
 

@@ -7,13 +7,13 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import eth_account
 import pytest
 
 from flower_ppfl.chain.accounts import Account, node_account
 from flower_ppfl.chain.claims import load_receipts
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.errors import ChainError, RefusalError
-from flower_ppfl.chain.keys import sign_transaction
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.errors import StorageError
 from tests.chain.tools import SAMPLES
@@ -62,9 +62,9 @@ def test_a_transaction_for_another_embedded_chain_is_refused(tmp_path, monkeypat
     first = open_chain()
     monkeypatch.setenv("FLOWER_PPFL_HOME", str(tmp_path / "another"))
     fields = {"to": first.roots.address, "gas": 21000, "gasPrice": 0, "nonce": 0}
-    _, raw = sign_transaction(Account.generate(), fields | {"chainId": first.chain_id})
+    signed = eth_account.Account.create().sign_transaction(fields | {"chainId": first.chain_id})
     with pytest.raises(RefusalError, match="another chain"):
-        open_chain().node.request("eth_sendRawTransaction", raw)
+        open_chain().node.request("eth_sendRawTransaction", signed.raw_transaction.to_0x_hex())
     assert open_chain(first.path.parent).chain_id == first.chain_id
 
 
@@ -104,6 +104,8 @@ def test_the_frozen_home_opens(sample, cli):
     assert chain.rewards.balances() == {address: 10}
     cli("rewards", "settle")
     assert chain.rewards.balances() == {address: 20}
+    chain.roots.append(node_account(node), [anchor(6)])
+    assert [found.count for found in chain.roots.anchors(address)] == [5, 6]
 
 
 def test_deeply_nested_input_is_still_an_error_and_not_a_crash():

@@ -12,17 +12,17 @@ import eth_account
 import pytest
 
 from flower_ppfl.chain import connection, sender
-from flower_ppfl.chain.abi import ROLES
 from flower_ppfl.chain.accounts import Account
 from flower_ppfl.chain.background import BackgroundRelay
 from flower_ppfl.chain.connection import open_chain
+from flower_ppfl.chain.contract import ROLES
 from flower_ppfl.chain.errors import ChainError, DisplacedError, RevertError, UnreachableError
 from flower_ppfl.chain.relay import Relay
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.chain.rpc import RpcNode
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.strategies.rewards import ContractRewards
-from tests.chain.tools import ROOT, Proxy, answer, earned, play_round, refuse, run_anvil
+from tests.chain.tools import ROOT, Proxy, answer, earned, events, play_round, refuse, run_anvil
 
 SEND = "eth_sendRawTransaction"
 HOUR = Anchor(bytes(range(32)), 0, 3600, 5)
@@ -67,6 +67,8 @@ def test_a_lost_reply_and_then_already_known(deployed, proxy, anvil, operator, f
     anvil("evm_setAutomine", False)
     assert relay.advance().claims == relay.advance().claims == 3
     anvil("evm_mine")
+    assert relay.advance().claims == relay.advance().claims == 3
+    anvil("evm_mine")
     relay.settle(10)
     assert deployed.rewards.balances() == earned(factories)
     assert (len(accepted), nonce(anvil, operator)) == (2, 4)
@@ -84,11 +86,11 @@ def test_a_node_that_accepts_transactions_and_forgets_them(deployed, proxy, fact
 def test_a_stale_count_still_gives_consecutive_nonces(deployed, proxy, anvil, operator):
     proxy.faults["eth_getTransactionCount"] = answer("0x0")
     anvil("evm_setAutomine", False)
-    tickets = [deployed.rewards.send(deployed.operator(), "setDefaultCap", n) for n in range(10)]
+    tickets = [deployed.rewards.send(deployed.operator(), "setDefaultCap", 5) for _ in range(10)]
     anvil("evm_mine")
     nonces = [int(anvil("eth_getTransactionByHash", ticket)["nonce"], 16) for ticket in tickets]
     assert nonces == list(range(2, 12))
-    assert all(deployed.operator().receipt(ticket).succeeded for ticket in tickets)
+    assert all(deployed.operator().receipt(ticket)["status"] for ticket in tickets)
 
 
 def test_a_stale_count_that_hides_anothers_transactions(
@@ -105,6 +107,8 @@ def test_mining_that_stops_until_after_a_restart(deployed, anvil, operator, fact
     anvil("evm_setAutomine", False)
     run_rounds(factories, patience=0.2)
     assert "flower-ppfl rewards settle" in caplog.text
+    Relay(deployed).advance()
+    anvil("evm_mine")  # The selection.
     assert "still owed: 3" in cli("rewards", "settle", "--timeout", 0.1, status=1)
     pending = json.loads(cli("rewards", "--json"))
     assert (pending["balances"], [c["status"] for c in pending["unpaid"]]) == ({}, ["sent"] * 3)
@@ -129,9 +133,11 @@ def test_a_payment_mined_with_status_0_is_failed_and_stays_owed(
 ):
     relay, role = queue_round(proxy, factories), (ROLES["coordinator"], operator.address)
     anvil("evm_setAutomine", False)
-    deployed.rewards.send(deployed.operator(), "revokeRole", *role)
-    proxy.faults["eth_estimateGas"] = answer(hex(50_000))
     relay.advance()
+    anvil("evm_mine")  # The selection.
+    deployed.rewards.send(deployed.operator(), "revokeRole", *role)
+    relay.advance()
+    assert [status for _, status in relay.outbox.unconfirmed()] == ["sent"] * 3
     anvil("evm_mine")
     anvil("evm_setAutomine", True)
     with pytest.raises(RevertError, match="lacks the coordinator role"):
@@ -278,6 +284,8 @@ def test_a_fee_that_has_become_too_low_is_raised(
     relay = queue_round(proxy, factories)
     anvil("evm_setAutomine", False)
     relay.advance()
+    anvil("evm_mine")  # The selection.
+    relay.advance()
     anvil("anvil_setNextBlockBaseFeePerGas", hex(10**11))
     anvil("evm_mine")
     assert relay.advance().claims == 3
@@ -404,6 +412,6 @@ def test_a_server_killed_between_any_two_steps(anvil, operator, tmp_path):
     command = [sys.executable, "-m", "tests.chain.killed_server", tmp_path]
     runs = int(subprocess.check_output(command, cwd=ROOT))
     assert runs > 16
-    paid = [event.values["run"] for event in chain.rewards.events("Paid")]
+    paid = [event["run"] for event in events(chain, "Paid")]
     assert sorted(paid) == sorted(2 * list(range(1, runs + 1)))
     assert sorted(chain.rewards.balances().values()) == [10 * runs, 200 * runs]

@@ -1,6 +1,7 @@
 """The contracts against a model, under any order of honest and dishonest calls."""
 
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -14,11 +15,11 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from web3.exceptions import TransactionNotFound
 
-from flower_ppfl.chain.abi import ROLES, interface
 from flower_ppfl.chain.accounts import Account, address_bytes, parse_address
 from flower_ppfl.chain.claims import Claim, Offer
-from flower_ppfl.chain.node import to_hex
+from flower_ppfl.chain.contract import ROLES
 from flower_ppfl.chain.rewards import RewardRegistry, to_tokens
 from flower_ppfl.chain.roots import RootRegistry
 from flower_ppfl.chain.rpc import RpcNode
@@ -42,30 +43,32 @@ class Registries(RuleBasedStateMachine):
     def __init__(self, node):
         super().__init__()
         self.node, self.outcomes = node, set()
-        self.roots = RootRegistry(node, self.deploy("RootRegistry"), None)
-        self.rewards = RewardRegistry(node, self.deploy("RewardRegistry", self.roots.address))
+        self.roots = RootRegistry(node, self.deploy(RootRegistry), None)
+        self.rewards = RewardRegistry(node, self.deploy(RewardRegistry, self.roots.address))
         self.holders = {"admin": {ADMIN}, "coordinator": {ADMIN}, "member": set()}
         self.selected, self.paid, self.caps = set(), {}, {}
         self.balances, self.anchors = Counter(), defaultdict(dict)
         self.earned = self.redeemed = 0
         self.default_cap, self.anchored_only, self.members_only = NO_CAP, False, False
 
-    def deploy(self, name, *arguments):
-        mined = self.mine(
-            ADMIN, {}, interface(name).encode("constructor", ADMIN.address, *arguments)
+    def deploy(self, kind, *arguments):
+        constructor = self.node.eth.contract(**kind.compiled()).constructor(
+            ADMIN.address, *arguments
         )
-        return parse_address(mined.created)
+        return parse_address(
+            self.mine(ADMIN, {}, constructor.data_in_transaction)["contractAddress"]
+        )
 
     def mine(self, caller, to, data):
-        fields = {"from": caller.address, "data": to_hex(data), "gas": hex(5_000_000)} | to
+        fields = {"from": caller.address, "data": data, "gas": hex(5_000_000)} | to
         name = self.node.request("eth_sendTransaction", fields)
-        while not (mined := self.node.receipt(name)):
-            pass
-        return mined
+        while True:
+            with suppress(TransactionNotFound):
+                return self.node.eth.get_transaction_receipt(name)
 
     def attempt(self, allowed, caller, contract, function, *arguments):
-        data = contract.interface.encode(function, *arguments)
-        assert self.mine(caller, {"to": contract.address}, data).succeeded == allowed
+        data = contract.web3.encode_abi(function, arguments)
+        assert self.mine(caller, {"to": contract.address}, data)["status"] == allowed
         self.outcomes.add((function, allowed))
         return allowed
 
@@ -93,7 +96,7 @@ class Registries(RuleBasedStateMachine):
     def credit(self, node, key, payee, size, rate):
         size = min(size, self.caps.get(node, self.default_cap))
         if self.anchored_only:
-            size = min(size, sum(count for _, _, count in self.anchors[node].values()))
+            size = min(size, sum(readings for *_, readings in self.anchors[node].values()))
         self.paid[*key, node.address] = size, next(reversed(self.anchors[node]), None)
         self.balances[payee] += size * rate
         self.earned += size * rate
@@ -142,7 +145,7 @@ class Registries(RuleBasedStateMachine):
 
     @rule(caller=anyone, node=nodes, signer=st.none() | anyone, root=st.integers(1, 3), count=sizes)
     def anchor(self, caller, node, signer, root, count):
-        anchor = root.to_bytes(32), 0, 3600, count
+        anchor = root.to_bytes(32), 0, 3600, count, count // 2
         signer, known = signer or node, self.anchors[node]
         allowed = (
             signer is node
@@ -195,9 +198,12 @@ class Registries(RuleBasedStateMachine):
             size, root = self.paid.get(key, (0, None))
             expected = key in self.paid, size
             assert (entry.finished, entry.data_size, entry.latest_root) == (*expected, root)
-            assert self.rewards.call("entry", *key) == (True, *expected, root or bytes(32))
+            assert self.rewards.call("entry", *key) == [True, *expected, root or bytes(32)]
         for node in NODES:
-            stored = [(a.root, (a.start, a.end, a.count)) for a in self.roots.anchors(node.address)]
+            stored = [
+                (a.root, (a.start, a.end, a.count, a.readings))
+                for a in self.roots.anchors(node.address)
+            ]
             assert stored == list(self.anchors[node].items())
 
 
@@ -238,5 +244,5 @@ def test_each_refusal_and_each_success_at_least_once(node):
         model.spend(HELPER, receiver, 1, excess=False)
     model.supply_is_what_was_earned_less_what_was_redeemed()
     model.teardown()
-    assert model.earned == 5 * 10**18 + 5
+    assert model.earned == 5 * 10**18 + 2
     assert len(model.outcomes) == 2 * 12

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from eth_account.messages import encode_typed_data
 
-from flower_ppfl.chain import roots
+from flower_ppfl.chain import contract
 from flower_ppfl.chain.accounts import Account, keccak256
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.errors import ChainError, RevertError
@@ -17,7 +17,9 @@ HOUR = Anchor(bytes(range(32)), 3600, 7200, 5)
 
 
 def listed(chain, account):
-    return [replace(anchor, time=0) for anchor in chain.roots.anchors(account.address)]
+    return [
+        replace(anchor, time=0, readings=None) for anchor in chain.roots.anchors(account.address)
+    ]
 
 
 def tree(leaves, index):
@@ -86,14 +88,25 @@ def test_anchors_are_added_once_and_never_change(chain):
     assert listed(chain, Account.generate()) == []
 
 
+def test_readings_are_counted_except_by_the_first_releases_contract(any_release):
+    registry, account = any_release.roots, Account.generate()
+    given = [None, 0, 640]
+    registry.append(account, [Anchor(bytes([n]) * 32, 0, 1, 5, 0, r) for n, r in enumerate(given)])
+    found = [anchor.readings for anchor in open_chain().roots.anchors(account.address)]
+    expected = {"1": ([None] * 3, 15), "2": ([5, 0, 640], 645)}[registry.version]
+    assert (found, registry.call("recordCount", account.address)) == expected
+
+
 def test_many_anchors_go_in_batches_and_come_back_in_pages(deployed, monkeypatch):
-    monkeypatch.setattr(roots, "_PAGE", 100)
+    monkeypatch.setattr(contract, "_PAGE", 100)
     account = Account.generate()
     anchors = [Anchor(n.to_bytes(32), n, n + 1, 1) for n in range(300)]
-    before = deployed.node.head().number
+    before = deployed.node.eth.get_block("latest")["number"]
     deployed.roots.append(account, anchors)
-    assert deployed.node.head().number - before == 3
+    assert deployed.node.eth.get_block("latest")["number"] - before == 3
     assert listed(deployed, account) == anchors
+    used = sum(deployed.node.eth.get_block(before + n)["gasUsed"] for n in (1, 2, 3))
+    assert deployed.roots.gas(300) == pytest.approx(used, rel=0.05)
 
 
 def test_a_root_may_be_bytes_or_hex_with_or_without_its_prefix(deployed):
@@ -104,7 +117,15 @@ def test_a_root_may_be_bytes_or_hex_with_or_without_its_prefix(deployed):
 
 
 @pytest.mark.parametrize(
-    "change", [{"root": bytes(31)}, {"root": "0xzz"}, {"count": 0}, {"end": 3600}, {"end": 2**63}]
+    "change",
+    [
+        {"root": bytes(31)},
+        {"root": "0xzz"},
+        {"count": 0},
+        {"end": 3600},
+        {"end": 2**39},
+        {"readings": -1},
+    ],
 )
 def test_an_impossible_anchor_is_refused(change):
     with pytest.raises(DataError):
@@ -113,9 +134,10 @@ def test_an_impossible_anchor_is_refused(change):
 
 def test_a_batch_is_standard_typed_data_that_only_its_organisation_can_sign(deployed):
     registry, account = deployed.roots, Account.generate()
-    batch = [(HOUR.root, -5, 7, 3)]
+    batch = [(HOUR.root, -5, 7, 3, 9)]
     fields = {"root": "bytes32", "start": "int64", "end": "int64", "count": "uint64"}
-    domain = {"name": "RootRegistry", "version": "1", "chainId": deployed.chain_id}
+    fields["readings"] = "uint64"
+    domain = {"name": "RootRegistry", "version": "2", "chainId": deployed.chain_id}
     message = encode_typed_data(
         domain | {"verifyingContract": registry.address},
         {

@@ -125,10 +125,12 @@ def test_the_older_api_pays_too():
     assert open_chain().rewards.balances() == {address(n): 2 * SIZES[n] for n in range(3)}
 
 
-def test_under_noise_the_chain_sees_the_public_size_and_not_the_true_one():
+def test_under_update_noise_the_public_size_is_paid_only_within_a_cap(cli, caplog):
     noise = UpdateNoise(epsilon=8, delta=1e-5, clip_norm=1, rounds=1)
+    cli("chain", "cap", 100, node_account(folder(0)).address)
     train(client_app(noise=noise), [{"ppfl-data-size": 50}] * 3, ContractRewards(), rounds=1)
-    assert [entry.data_size for entry in open_chain().rewards.entries()] == [50] * 3
+    assert open_chain().rewards.balances() == {address(0): 50, address(1): 1, address(2): 1}
+    assert caplog.text.count("a public size needs a cap") == 2
 
 
 def test_a_dead_chain_costs_neither_the_model_nor_a_reward(deployed, proxy, cli):

@@ -10,10 +10,13 @@ from pathlib import Path
 
 import pytest
 import requests
+from eth_utils import to_checksum_address
 
-from flower_ppfl.chain.accounts import Account, to_address
+from flower_ppfl.chain import connection
+from flower_ppfl.chain.accounts import Account
 from flower_ppfl.chain.claims import Claimant
-from flower_ppfl.core.protocol.incentives import Contribution, Participant
+from flower_ppfl.chain.contract import Contract
+from flower_ppfl.strategies import Contribution, Participant
 
 ROOT = Path(__file__).parents[2]
 CONTRACTS = ROOT / "contracts"
@@ -75,6 +78,9 @@ class Proxy(ThreadingHTTPServer):
         self.faults = {}
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
+    def handle_error(self, *_):
+        """A client that has timed out closes its connection."""
+
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
@@ -101,8 +107,8 @@ def answer(result):
     return lambda request: {"jsonrpc": "2.0", "id": request["id"], "result": result}
 
 
-def refuse(message):
-    error = {"code": -32000, "message": message}
+def refuse(message, code=-32000):
+    error = {"code": code, "message": message}
     return lambda request: {"jsonrpc": "2.0", "id": request["id"], "error": error}
 
 
@@ -113,7 +119,7 @@ class Factory:
         self.folder, self.size = folder, size
         self.claimant = Claimant(folder, config or {})
         self.participant = Participant(number, number.to_bytes(32), self.claimant.account())
-        self.address = to_address(self.participant.account)
+        self.address = to_checksum_address(self.participant.account)
 
     def contribute(self, offer, run_id, server_round):
         claim = self.claimant.claim(offer, run_id, server_round, self.size)
@@ -128,6 +134,25 @@ def play_round(rewards, factories, run_id=1, server_round=1, dropped=()):
     for factory in factories:
         factory.claimant.keep_receipt(receipts.get(factory.participant.identity, b""))
     return receipts
+
+
+def deploy_first_release(url, monkeypatch):
+    """Deploy the first release's contracts, with a config such as it wrote."""
+
+    def compiled(cls):
+        return json.loads((SAMPLES / "contracts" / f"{cls.name}.json").read_text())
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Contract, "compiled", classmethod(compiled))
+        path = connection.deploy([url], None, connection.default_config()).path
+    config = json.loads(path.read_text())
+    del config["first_block"]
+    path.write_text(json.dumps(config))
+    return connection.open_chain()
+
+
+def events(chain, name):
+    return [event for event in chain.rewards.history() if event["event"] == name]
 
 
 def earned(factories, times=1):

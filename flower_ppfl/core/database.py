@@ -40,7 +40,8 @@ class Database:
     def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
         uri = f"{self.path.absolute().as_uri()}?mode=rw"
         try:
-            with closing(sqlite3.connect(uri, _LOCK_SECONDS, uri=True)) as connection, connection:
+            connection = sqlite3.connect(uri, timeout=_LOCK_SECONDS, uri=True)
+            with closing(connection), connection:
                 # A commit is the removal of the journal, which only this level waits for.
                 connection.execute("PRAGMA synchronous = EXTRA")
                 connection.execute(begin)
