@@ -39,11 +39,14 @@ def train(
     if private := dp_sgd_round.get():
         from flower_ppfl.clients.dp_sgd import private_batches  # It loads Opacus.
 
-        source, epochs = private_batches(model, optimizer, records), private.settings.epochs
+        source = private_batches(
+            model, optimizer, records, max_physical_batch_size=256, proximal_mu=proximal_mu
+        )
+        epochs = private.settings.epochs
+    elif proximal_mu:
+        _pull_towards_start(optimizer, model, proximal_mu)
     model.train()
     with source as batches:
-        if proximal_mu:
-            _pull_towards_start(optimizer, model, proximal_mu)
         losses: list[float] = []
         for _ in range(epochs):
             losses.clear()
@@ -97,7 +100,7 @@ def _tensors(model: nn.Module, x: NDArray[Any], y: NDArray[Any]) -> _Batch:
 
 
 def _pull_towards_start(optimizer: torch.optim.Optimizer, model: nn.Module, mu: float) -> None:
-    """Add FedProx's term to the gradient. In the loss, DP-SGD would drop it."""
+    """Add FedProx's term to the gradient, so that the reported loss is without it."""
     starts = {p: p.detach().clone() for p in model.parameters()}
 
     def add_term(*_: object) -> None:

@@ -3,12 +3,15 @@
 import argparse
 import json
 import sys
+from collections import Counter
 from datetime import UTC, datetime
-from itertools import groupby
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from flower_ppfl.detection.centre import Accepted, Centre, centre_folder
+from flower_ppfl.detection.lasting import lasting_changes
+from flower_ppfl.detection.sealed import listed_counts
 from flower_ppfl.errors import PpflError, StorageError
 
 _STRETCHES_SHOWN = 20
@@ -85,15 +88,14 @@ def _as_json(report: Accepted) -> dict[str, Any]:
 
 
 def _as_text(report: Accepted) -> str:
-    stretches = [list(same) for _, same in groupby(_verdicts(report), lambda one: one["class"])]
-    lines = [
-        f"{report.factory}, {_made(report)}, model {report.findings.model[:12]}",
-        report.findings.summary(),
-        *(
-            f"  from {same[0]['at']}: {len(same)} {same[0]['class']}"
-            for same in stretches[:_STRETCHES_SHOWN]
-        ),
-    ]
+    findings = report.findings
+    stretches = list(pairwise([*lasting_changes(findings.verdicts), len(findings.verdicts)]))
+    lines = [f"{report.factory}, {_made(report)}, model {findings.model[:12]}", findings.summary()]
+    for start, end in stretches[:_STRETCHES_SHOWN]:
+        counts = Counter(findings.classes[verdict] for verdict in findings.verdicts[start:end])
+        lines.append(
+            f"  from {findings.places[start]}: {listed_counts(dict(counts.most_common()))}"
+        )
     if len(stretches) > _STRETCHES_SHOWN:
         lines.append(f"  and {len(stretches) - _STRETCHES_SHOWN} more changes; see --json")
     return "\n".join(lines)

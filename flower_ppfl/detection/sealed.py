@@ -8,7 +8,8 @@ on as if the factory had addressed it to another.
 import json
 import secrets
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from flower_ppfl.core import storage
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 MAX_RECORDS = 1_000_000
 MAX_CLASSES = 256
 MAX_BYTES = 64 * 2**20
+SENSOR_FAULT = "sensor fault"  # The class of a record that a broken sensor spoiled.
 _MAGIC = b"flower-ppfl/detection\n"
 _VERSION = 1
 _LABEL = "detection-report/1"
@@ -49,8 +51,21 @@ class Findings:
 
     def summary(self) -> str:
         """Return the counts as a sentence."""
-        found = ", ".join(f"{count:,} {name}" for name, count in self.counts().items() if count)
-        return f"{len(self.verdicts):,} record{'s' * (len(self.verdicts) != 1)}: {found}."
+        return summary(self.counts())
+
+
+def summary(counts: Mapping[str, int]) -> str:
+    total = sum(counts.values())
+    return f"{total:,} record{'s' * (total != 1)}: {listed_counts(counts)}."
+
+
+def listed_counts(counts: Mapping[str, int]) -> str:
+    # A class may be called 0 or 1, which would run into its count.
+    return ", ".join(
+        f'{count:,} "{name}"' if name[:1].isdigit() else f"{count:,} {name}"
+        for name, count in counts.items()
+        if count
+    )
 
 
 @dataclass(frozen=True)
@@ -64,9 +79,11 @@ class Report:
 
 def seal_report(findings: Findings, factory: "Identity", centre_key: bytes) -> bytes:
     """Return the bytes of a report that only the holder of ``centre_key`` can read."""
-    # One byte a verdict, so that the size of the file says nothing about them.
-    fields = asdict(findings) | {"verdicts": bytes(findings.verdicts).hex()}
-    body = secrets.token_bytes(_NONCE_BYTES) + json.dumps(fields).encode()
+    # The size of the file must say nothing about the verdicts: each takes one byte, and spaces
+    # stand in for the one class that is listed only when it occurs.
+    fields = vars(findings) | {"verdicts": bytes(findings.verdicts).hex()}
+    padding = "" if SENSOR_FAULT in findings.classes else " " * len(f', "{SENSOR_FAULT}"')
+    body = secrets.token_bytes(_NONCE_BYTES) + (json.dumps(fields) + padding).encode()
     signed = factory.public + factory.sign(_LABEL, centre_key + body) + body
     return _MAGIC + bytes([_VERSION]) + seal(centre_key, _LABEL, signed)
 

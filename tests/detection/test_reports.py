@@ -165,6 +165,7 @@ def test_class_names_may_be_in_any_script(node, cli):
 def test_the_size_does_not_depend_on_the_verdicts():
     many, key = replace(FINDINGS, classes=list("abcdefghijklmnopq")), Identity.generate()
     reports = [replace(many, verdicts=verdicts) for verdicts in ([0, 0], [16, 3])]
+    reports.append(replace(many, classes=[*many.classes, sealed.SENSOR_FAULT], verdicts=[0, 17]))
     assert len({len(seal_report(one, key, key.exchange_public)) for one in reports}) == 1
 
 
@@ -240,11 +241,23 @@ def test_too_many_records_are_refused(detect, monkeypatch):
     assert "Split fresh.csv" in detect(status=2)
 
 
-def test_without_a_centre_neither_command_makes_one(detect, cli):
+def test_without_a_centre_neither_command_makes_one(detect, cli, node):
     shutil.rmtree(centre_folder())
-    assert "centre key" in detect(status=2)
+    assert detect().startswith("3 records: 2 cool, 1 hot.")
+    assert "centre key" in detect("--out", "report", status=2)
     assert "no centre" in cli("centre", "list", status=2)
     assert not centre_folder().exists()
+    assert not list(node.rglob("*.sealed"))
+
+
+def test_the_centre_shows_the_stretches_that_last(node, cli):
+    verdicts = [0] * 40 + [1, 0] * 20 + [0] * 20 + [1, 1, 1, 0] * 25 + [0] * 50
+    findings = replace(FINDINGS, verdicts=verdicts, places=[f"sample {n}" for n in range(250)])
+    assert cli("centre", "open", report_of(findings, load_identity(node))).splitlines()[2:] == [
+        "  from sample 0: 80 cool, 20 hot",
+        "  from sample 100: 75 hot, 24 cool",
+        "  from sample 199: 51 cool",
+    ]
 
 
 def test_a_frozen_centre_knows_its_report_and_opens_a_frozen_new_one(cli):

@@ -34,7 +34,7 @@ def follow(tmp_path):
     environment |= {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": port, "OMP_NUM_THREADS": "1"}
 
     def run(example, **extra):
-        ignored = shutil.ignore_patterns("state", "readings", "*.pt")
+        ignored = shutil.ignore_patterns("state", "readings", "incoming", "*.pt")
         folder = shutil.copytree(EXAMPLES / example, tmp_path / example, ignore=ignored)
         script = "".join(blocks(example, "sh"))
         with (tmp_path / "output").open("w+") as output:
@@ -96,12 +96,18 @@ def test_legacy_app_finds_the_mean(follow, ppfl_home):
     assert "The sites' mean temperature is about 65." in output
 
 
-def test_factory_goes_from_readings_to_a_fault_report(follow, tmp_path):
-    folder, output = follow("factory")
-    assert last_metrics(folder / "state", output)["accuracy"] > 0.95
-    assert output.count("noised at epsilon 8") == 3
-    assert "4,500" in (folder / "report.html").read_text()
-    assert re.search(r"north, .*\n40 records: 30 normal, 10 overheating", output)
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_factory_goes_from_readings_to_a_report_and_a_detector(follow, request, real):
+    data = request.getfixturevalue("shared_data") / "skab" if real else ""
+    folder, output = follow("factory", DATA=str(data))
+    accuracy = last_metrics(folder / "state", output)["accuracy"]
+    assert accuracy >= 0.88
+    page = (folder / "report.html").read_text()
+    assert all(text in page for text in (f"right on {accuracy:.1%}", ">west<", "Tokens", "Anchors"))
+    assert output.count('FAULT    "1"') == 2
+    assert "The detector stopped with status 1." in output
+    assert "SENSOR" not in output
+    assert re.search(r'south, .*\n.*\n  from .*"0".*\n  from \S+ \d+ "1".*\n  from .*\n$', output)
 
 
 def test_the_factory_app_packs_no_key_even_outside_git(tmp_path):

@@ -1,8 +1,8 @@
-"""The classifier, from the three signals of factory.toml to its three classes."""
+"""The classifier, from the eight signals of factory.toml to its two classes."""
 
 from torch import nn
 
 
 class Net(nn.Sequential):
     def __init__(self) -> None:
-        super().__init__(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 3))
+        super().__init__(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 2))
