@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from itertools import permutations
 from pathlib import Path
 from typing import Self
 
@@ -18,7 +19,7 @@ from flower_ppfl.records.reading.description import Description
 from flower_ppfl.records.reading.files import Source, chunks, naming
 from flower_ppfl.records.reading.options import ReadOptions
 from flower_ppfl.records.reading.table import Progress
-from flower_ppfl.records.readings import SHORT, Readings
+from flower_ppfl.records.readings import Readings
 from flower_ppfl.records.recorder import Recorder
 from flower_ppfl.records.steps import Filling, Pipeline, dropping_missing
 from flower_ppfl.records.summary import Summary
@@ -129,7 +130,7 @@ class Collector:
                     )
                 if (waits := self._half_written(readings, noised, filled)).any():
                     place = readings.place(int(waits.argmax()))
-                    description.hold_back(f"{place}: the row looks incomplete.")
+                    description.hold_back(f"{place}: the row is not known to be whole.")
                     readings = readings[~waits]
                 yield from _prepared(intakes[name], readings, summary)
             description.require_any(chosen)
@@ -205,13 +206,14 @@ class Collector:
         waits = np.zeros(len(readings), dtype=bool)
         classes = [folded(name) for name in self.factory.classes]
         for row in np.flatnonzero(readings.doubt):
-            short, label = readings.doubt[row] == SHORT, folded(readings.labels[row] or "")
-            begins_class = any(name != label and name.startswith(label) for name in classes)
-            waits[row] = (
-                (short and noised)
-                or (not filled and np.isnan(readings.values[row]).any())
-                or (begins_class and bool(label) and (noised or label not in classes))
-            )
+            label, lacking = folded(readings.labels[row] or ""), np.isnan(readings.values[row]).any()
+            if noised:
+                # Whether a record exists must not depend on its values, or on which class it has.
+                nested = any(a.startswith(b) for a, b in permutations(classes, 2))
+                waits[row] = lacking or nested or not readings.label_last or label not in classes
+            else:
+                cut = label and label not in classes and any(c.startswith(label) for c in classes)
+                waits[row] = bool(cut) or (lacking and not filled)
         return waits
 
     def _now(self) -> datetime:

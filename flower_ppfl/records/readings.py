@@ -70,6 +70,8 @@ class Readings:
         self.device: str | None = None
         #: For each row, whether it may be half written: `WHOLE`, `UNENDED` or `SHORT`.
         self.doubt = np.zeros(len(self), dtype=np.int8)
+        #: The label is the last cell of a line, so a half-written line has whole readings.
+        self.label_last = False
         for name, column in (("times", self.times), ("labels", self.labels)):
             if column is not None and column.shape != (len(self),):
                 raise DataError(f"{len(self)} rows came with {column.size} {name}. Give one a row.")

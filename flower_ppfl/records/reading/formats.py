@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import date, datetime, time
 from decimal import Decimal
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -23,6 +24,7 @@ from flower_ppfl.records.reading.table import (
 )
 from flower_ppfl.records.readings import MAX_SIGNALS
 
+_SHEET_ROWS = 2**20
 _BATCH_CELLS = 32_768
 _JSON = json.JSONDecoder(parse_float=Typed, parse_int=Typed, parse_constant=Typed)
 
@@ -54,6 +56,8 @@ class Workbook(Table):
                 count = sheet.max_row
                 sheet.reset_dimensions()  # Some programs state too few rows.
                 for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
+                    if line > _SHEET_ROWS:
+                        raise DataError(f"a sheet has at most {_SHEET_ROWS:,} rows. Save it again.")
                     if "".join(cells := list(map(_cell, values))).strip():
                         yield line, cells
                     if progress and count and not line % 4096:
@@ -66,7 +70,7 @@ class Workbook(Table):
             if (
                 folded(sheet.title) == folded(self._sheet)
                 if self._sheet
-                else len(sheets) == 1 or any(is_numeric(_cell(x)) for r in sheet.values for x in r)
+                else len(sheets) == 1 or any(is_numeric(_cell(x)) for r in islice(sheet.values, _SHEET_ROWS) for x in r)
             )
         ]
         if len(found) != 1:

@@ -22,6 +22,7 @@ from flower_ppfl.records.reading.table import CutRowError, Progress, Row, Table,
 from flower_ppfl.records.reading.time_column import TimeColumn
 from flower_ppfl.records.readings import SHORT, UNENDED, WHOLE, Readings
 
+MAX_SERIES = 10_000
 _CHUNK_CELLS = 32_768
 _ROWS_COMPARED = 20
 # Unlike in a signal, "none" may be meant: it is a class of faults.
@@ -103,7 +104,7 @@ class Reader:
             _each_once(lambda cell, c=c: _refuse_number(cell, layout.names[c]), lines, columns[c])
         readings = Readings(
             self._signals, np.column_stack(values), times, labels, first=self._position
-        ).replaced(lines=np.array(lines, dtype=np.int64), zone=self._times.zone_used)
+        ).replaced(lines=np.array(lines, dtype=np.int64), zone=self._times.zone_used, label_last=layout.label == width - 1)
         chunk = Chunk(readings, series)
         for c, mixture in self._mixtures.items():
             mixture.check(columns[c], chunk, lines)
@@ -202,6 +203,11 @@ class Reader:
         def names(column: int | None, kind: str) -> list[str]:
             def spelt(cell: str) -> str:
                 name = checked_name(_whole(cell), f"{kind} name")
+                if len(self._spellings) > MAX_SERIES:
+                    raise DataError(
+                        f"there are over {MAX_SERIES:,} devices and tags. "
+                        "Check --device-column and --tag-column."
+                    )
                 return self._spellings.setdefault((kind, folded(name)), name)
 
             return (

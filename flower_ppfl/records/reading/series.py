@@ -2,11 +2,11 @@
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, repeat
 from operator import itemgetter
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from flower_ppfl.records.readings import MAX_SIGNALS, UNENDED, Readings
 #: A row's device and tag. Each is empty if the file has no such column.
 Series = tuple[str, str]
 
-MAX_DEVICES = 10_000
 _CHUNK_CELLS = 32_768
 _MISSING = np.float64("nan").tobytes()
 
@@ -30,6 +29,17 @@ class Chunk:
 
     readings: Readings
     series: Sequence[Series] | None
+
+
+class _Row(NamedTuple):
+    time: int
+    device: str
+    #: The column of its tag, or 0.
+    column: int
+    line: int
+    doubt: int
+    label: str | None
+    data: bytes
 
 
 class MixtureCheck:
@@ -119,14 +129,13 @@ class Arranger:
             newest -= 1
         self._open_time = None if growing or self._options.finished else newest
         query = "SELECT * FROM rows WHERE time <= ? ORDER BY time, device, rowid"
-        done: defaultdict[str, list[Any]] = defaultdict(list)
+        done: defaultdict[str, list[_Row]] = defaultdict(list)
         cells = 0
         try:
-            for (_, device), rows in groupby(
-                self._waiting.execute(query, [newest]), itemgetter(0, 1)
-            ):
-                done[device].append(merged := self._merged(device, list(rows)))
-                cells += 4 + len(merged[-1]) // 8
+            ordered = map(_Row._make, self._waiting.execute(query, [newest]))
+            for (_, device), rows in groupby(ordered, itemgetter(0, 1)):
+                done[device].append(merged := self._merged(device, rows))
+                cells += 4 + len(merged.data) // 8
                 if cells > _CHUNK_CELLS:
                     yield from (self._built(*item) for item in done.items())
                     done, cells = defaultdict(list), 0
@@ -139,8 +148,6 @@ class Arranger:
     def _of(self, device: str, readings: Readings) -> Readings:
         first = self._counts[device]
         self._counts[device] += len(readings)
-        if len(self._counts) > MAX_DEVICES:
-            raise DataError(f"there are over {MAX_DEVICES:,} devices. Check --device-column.")
         positions = np.arange(first, first + len(readings))
         return readings.replaced(device=device or None, positions=positions)
 
@@ -180,36 +187,38 @@ class Arranger:
             raise DataError(f"there are over {MAX_SIGNALS:,} tags. Choose some with --signals.")
         return columns.setdefault(tag, len(columns))
 
-    def _merged(self, device: str, rows: list[Any]) -> Any:
+    def _merged(self, device: str, rows: Iterable[_Row]) -> _Row:
         """Make one row of a device's rows with one time."""
-        if len(rows) == 1 and not self._tags:
-            return rows[0]
         keep = self._options.duplicates
-        chosen: dict[int, Any] = {}
+        chosen: dict[int, _Row] = {}
         labelled = None
-        for row in rows[::-1] if keep == "last" else rows:
-            first = chosen.setdefault(row[2], row)
-            labelled = labelled or (first if first[5] else None)
-            if not keep and (
-                row[6] != first[6] or (labelled and row[5] not in (None, labelled[5]))
-            ):
-                other = first if row[6] != first[6] else labelled or first
+        for row in rows:
+            earlier = chosen.setdefault(row.column, row)
+            other = earlier if row.data != earlier.data else None
+            if labelled and row.label not in (None, labelled.label):
+                other = labelled
+            if other and not keep:
                 raise DataError(
-                    f"line {row[3]}: the time repeats that of line {other[3]}, with another "
+                    f"line {row.line}: the time repeats that of line {other.line}, with another "
                     "reading or label. Give --duplicates first or last, or --device-column."
                 )
-        self._description.skip(len(rows) - len(chosen), "whose time repeats")
+            if earlier is not row:
+                self._description.skip(1, "whose time repeats")
+            if keep == "last":
+                chosen[row.column] = row
+            if row.label and (keep == "last" or not labelled):
+                labelled = row
         if not self._tags:
             return chosen[0]
         data = [_MISSING] * len(self._tags[device])
         for column, row in chosen.items():
-            data[column] = row[6]
-        doubt = max(row[4] for row in chosen.values())
-        if rows[0][0] == self._open_time and len(chosen) < len(data):
+            data[column] = row.data
+        doubt = max(row.doubt for row in chosen.values())
+        if row.time == self._open_time and len(chosen) < len(data):
             doubt = max(doubt, UNENDED)
-        return *rows[0][:4], doubt, labelled and labelled[5], b"".join(data)
+        return row._replace(doubt=doubt, label=labelled and labelled.label, data=b"".join(data))
 
-    def _built(self, device: str, rows: list[Any]) -> Readings:
+    def _built(self, device: str, rows: list[_Row]) -> Readings:
         assert self._model is not None
         times, _, _, lines, doubt, labels, data = zip(*rows, strict=True)
         readings = self._model.replaced(
