@@ -63,10 +63,13 @@ def measure(case: str, rows: int, home: Path, *arguments: object) -> None:
     """Run a command in a process of its own, and print its CPU time and its peak memory."""
     command = [sys.executable, "-m", "flower_ppfl", *map(str, arguments)]
     environment = {**os.environ, "FLOWER_PPFL_HOME": str(home), "FLOWER_PPFL_CHAIN": ""}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        said = process.stdout and process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"{case} failed.")
+        raise SystemExit(f"{case} failed: {said}")
     seconds = usage.ru_utime + usage.ru_stime
     megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     print(

@@ -206,7 +206,10 @@ class Collector:
         waits = np.zeros(len(readings), dtype=bool)
         classes = [folded(name) for name in self.factory.classes]
         for row in np.flatnonzero(readings.doubt):
-            label, lacking = folded(readings.labels[row] or ""), np.isnan(readings.values[row]).any()
+            label, lacking = (
+                folded(readings.labels[row] or ""),
+                np.isnan(readings.values[row]).any(),
+            )
             if noised:
                 # Whether a record exists must not depend on its values, or on which class it has.
                 nested = any(a.startswith(b) for a, b in permutations(classes, 2))

@@ -70,7 +70,8 @@ class Workbook(Table):
             if (
                 folded(sheet.title) == folded(self._sheet)
                 if self._sheet
-                else len(sheets) == 1 or any(is_numeric(_cell(x)) for r in islice(sheet.values, _SHEET_ROWS) for x in r)
+                else len(sheets) == 1
+                or any(is_numeric(_cell(x)) for r in islice(sheet.values, _SHEET_ROWS) for x in r)
             )
         ]
         if len(found) != 1:

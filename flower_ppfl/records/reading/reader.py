@@ -104,7 +104,11 @@ class Reader:
             _each_once(lambda cell, c=c: _refuse_number(cell, layout.names[c]), lines, columns[c])
         readings = Readings(
             self._signals, np.column_stack(values), times, labels, first=self._position
-        ).replaced(lines=np.array(lines, dtype=np.int64), zone=self._times.zone_used, label_last=layout.label == width - 1)
+        ).replaced(
+            lines=np.array(lines, dtype=np.int64),
+            zone=self._times.zone_used,
+            label_last=layout.label == width - 1,
+        )
         chunk = Chunk(readings, series)
         for c, mixture in self._mixtures.items():
             mixture.check(columns[c], chunk, lines)
