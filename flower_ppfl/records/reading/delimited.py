@@ -23,6 +23,8 @@ _SEPARATORS = "\t;|,"
 class DelimitedFile(TextFile):
     """A CSV or TSV file."""
 
+    typed = False
+
     def __init__(self, path: Path, encoding: str, errors: str = "strict") -> None:
         super().__init__(path, encoding, errors)
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))

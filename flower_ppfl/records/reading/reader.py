@@ -172,7 +172,7 @@ class Reader:
         return self._options.decimal or decimal_mark(cells, self.table.separator)
 
     def _numbers(self, cells: Sequence[str], name: str, lines: list[int]) -> NDArray[np.float64]:
-        text = "\0".join(cell for cell in cells if type(cell) is str)
+        text = "\0".join([x for x in cells if type(x) is str] if self.table.typed else cells)
         mark = self._mark if "." in text or "," in text else "."
 
         def parse(cell: str) -> float:

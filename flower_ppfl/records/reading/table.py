@@ -43,6 +43,8 @@ class Table(ABC):
     headed = False
     #: A row may end at its last filled cell.
     ragged = False
+    #: Cells may be `Typed`.
+    typed = True
 
     @abstractmethod
     def rows(self, progress: Progress | None = None) -> Iterator[Row]:
