@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -33,11 +33,15 @@ from flower_ppfl.records.readings import Readings
 FilePath = str | os.PathLike[str]
 Source = FilePath | DataFrame | Readings
 
-_JSON_LINES, _WORKBOOKS, _PARQUET = (".jsonl", ".ndjson"), (".xlsx", ".xlsm"), (".parquet", ".pq")
+_JSON_LINES, _WORKBOOKS, _PARQUET = (
+    (".jsonl", ".ndjson", ".json"),
+    (".xlsx", ".xlsm"),
+    (".parquet", ".pq"),
+)
 #: The endings of the files that are not read line by line as they grow.
 READ_WHOLE = (*_WORKBOOKS, *_PARQUET, ".mat", ".gz")
 #: The usual endings of sensor files. A file with any other is read as CSV.
-SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".log", ".lvm", *_JSON_LINES, *READ_WHOLE)
+SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".log", ".lvm", ".jsonl", ".ndjson", *READ_WHOLE)
 
 _SAMPLE_ROWS = 300
 
@@ -103,10 +107,13 @@ def open_reader(
     """Find a table's layout. The options come back with what the format says about the file."""
     table = _table(source, options)
     sample: list[Row] = []
-    with suppress(CutRowError):
+    try:
         for row in islice(table.rows(), _SAMPLE_ROWS):
             if not (growing and isinstance(row[1], Unended)):
                 sample.append(row)
+    except CutRowError:
+        if not sample and not growing:
+            raise
     if isinstance(source, Path) and (layout := seu_layout(sample, options.signals)):
         label = options.label or seu_label(source)
         options = replace(options, source=options.source or source.stem, label=label)

@@ -104,7 +104,8 @@ class JsonLines(TextFile):
 
     def parse(self, lines: Iterable[str], first: int) -> Iterator[Row]:
         for line, found in _objects(lines, first):
-            yield line, [_cell(found.get(key)) for key in self._keys]
+            if any(cells := [_cell(found.get(key)) for key in self._keys]):
+                yield line, cells
 
 
 class ArrowTable(Table):

@@ -78,7 +78,7 @@ class TimeColumn:
         #: The zone in which clock times have been read, if any lacked an offset.
         self.zone_used: tzinfo | None = None
         self._series: Hashable = None
-        self._previous: dict[Hashable, int] = {}
+        self._previous: dict[Hashable, tuple[int, bool | None]] = {}
 
     def describe(self) -> str:
         """Say how the times so far were read."""
@@ -192,8 +192,13 @@ class TimeColumn:
         if first > second:
             raise DataError(f"{moment} does not exist in {self._zone}. Check --timezone.")
         # The order of the rows tells the two passes through the hour when clocks go back.
-        again = first <= self._previous.get(self._series, EARLIEST)
-        time = self._previous[self._series] = second if again else first
+        previous, newest_first = self._previous.get(self._series, (EARLIEST, None))
+        if first == second:
+            time, newest_first = first, None
+        else:
+            newest_first = previous > second if newest_first is None else newest_first
+            time = second if (second < previous if newest_first else first <= previous) else first
+        self._previous[self._series] = time, newest_first
         return time
 
     def _respelled(self, cell: str) -> datetime:

@@ -240,6 +240,12 @@ def test_the_hour_that_repeats_in_autumn_is_read_in_order(read):
     assert [time[11:16] for time in found] == ["23:30", "00:30", "01:00", "01:30"]
 
 
+def test_the_hour_that_repeats_is_read_in_a_file_with_the_newest_row_first(read):
+    rows = "".join(f"2025-10-26 {clock},1\n" for clock in ("03:00", "02:30", "02:30", "02:00"))
+    found = times(read(f"time,x\n{rows}", timezone=ZoneInfo("Europe/Berlin")))
+    assert [time[11:16] for time in found] == ["02:00", "01:30", "00:30", "00:00"]
+
+
 @pytest.mark.parametrize(
     ("row", "complaint"),
     [

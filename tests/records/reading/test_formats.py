@@ -104,3 +104,10 @@ def test_json_keys_may_come_late_and_a_bad_line_is_named(tmp_path):
     path.write_bytes(gzip.compress(f"{lines}{'[' * 100_000}\n".encode()))
     with pytest.raises(DataError, match="line 4: this is not a JSON object"):
         read_whole(path)
+
+
+@pytest.mark.parametrize(("content", "cause"), [('[{"x": 1}]', "on each line"), ("{}", "empty")])
+def test_other_json_says_why_it_is_not_read(tmp_path, content, cause):
+    (path := tmp_path / "log.json").write_text(content)
+    with pytest.raises(DataError, match=cause):
+        read_whole(path)
