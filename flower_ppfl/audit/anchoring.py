@@ -2,10 +2,11 @@
 
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from flower_ppfl.audit.batches import new_periods, seal
-from flower_ppfl.audit.stored import stored_batches
+from flower_ppfl.audit.stored import stored_batches, training_readings
 from flower_ppfl.chain.accounts import Account, node_account
 from flower_ppfl.chain.connection import Chain, open_chain
 from flower_ppfl.chain.roots import Anchor
@@ -60,6 +61,8 @@ def anchor(
         raise ConfigError("The period must be a whole number of seconds, from 1 second to 1 year.")
     with open_store(folder, db) as store:
         before = int(time.time()) // period * period * SECOND if ended_only else LATEST
+        if not many_roots:
+            _require_few_roots(store, chain, period, before)
         seal(store, period, before)
         with store.reading() as connection:
             wanted = stored_batches(connection)
@@ -76,7 +79,9 @@ def anchor(
                 "audit would find them removed. Check --db, or give this store a --node of its "
                 "own. If the old store is lost, pass --new-store."
             )
-    added = list(missing.values())
+        with store.reading() as connection:
+            readings = training_readings(connection, missing)
+    added = [replace(anchor, readings=readings[n]) for n, anchor in missing.items()]
     chain.roots.append(account, added)
     return added
 

@@ -11,6 +11,7 @@ from sqlalchemy import (
     Connection,
     Integer,
     Table,
+    and_,
     bindparam,
     func,
     literal_column,
@@ -146,7 +147,7 @@ def _number(connection: Connection, length: int, step: _Step) -> None:
 
 def _loose(table: Table, start: Any, end: Any) -> ColumnElement[bool]:
     """Give one bound on each side: of two, SQLite may search by the wider, and scan the rest."""
-    return table.c.batch.is_(None) & (table.c.time >= start) & (table.c.time < end)
+    return and_(table.c.batch.is_(None), table.c.time >= start, table.c.time < end)
 
 
 def _time_at(connection: Connection, table: Table, start: int, end: int, row: int) -> int | None:

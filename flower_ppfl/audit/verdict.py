@@ -117,6 +117,11 @@ def compare(organisation: str, anchors: list[Anchor], batches: Iterable[Found]) 
         verdict.records += batch.count - batch.labels
         verdict.labels += batch.labels
         matched[anchor.root] = batch
+        if (anchor.readings or 0) > batch.readings:
+            verdict.findings.append(
+                f"period {Span.of(anchor)}: its anchor claims {anchor.readings:,} training "
+                f"readings, and its records have {batch.readings:,}"
+            )
         if batch.earliest not in Span.of(anchor) or batch.latest not in Span.of(anchor):
             verdict.findings.append(f"period {Span.of(anchor)}: it has records of other times")
 

@@ -128,5 +128,5 @@ class Recorder:
         return {device: ingestion.unstored(device, rows) for device, rows in self._waiting.items()}
 
 
-def _newest(connection: Connection) -> int | None:
-    return connection.scalar(select(func.max(schema.records.c.id)))
+def _newest(connection: Connection) -> int:
+    return int(connection.scalar(select(func.max(schema.records.c.id))) or 0)

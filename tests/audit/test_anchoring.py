@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
@@ -9,9 +10,12 @@ import pytest
 from sqlalchemy import event
 
 from flower_ppfl.audit import anchor, audit_store, batches
+from flower_ppfl.audit.anchoring import own_account
 from flower_ppfl.audit.stored import stored_batches
+from flower_ppfl.chain.connection import open_chain
+from flower_ppfl.chain.roots import RootRegistry
 from flower_ppfl.cli import main
-from flower_ppfl.errors import DataError
+from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.records import Collector, open_store, parse_factory
 from flower_ppfl.records.readings import SHORT, UNENDED
 from tests.records.support import START, stored, table
@@ -124,6 +128,19 @@ def test_the_database_s_work_is_linear_in_the_periods(tmp_path, monkeypatch):
     assert steps(300) < 11 * steps(30)
 
 
+def test_thousands_of_roots_for_a_shared_chain_are_priced_first(tmp_path, monkeypatch):
+    with Collector(tmp_path) as collector:
+        collector.ingest(table(np.zeros(1200), seconds=3600))
+    chain, sent = open_chain(), []
+    monkeypatch.setattr(chain, "embedded", False)
+    monkeypatch.setattr(RootRegistry, "append", lambda _, account, added: sent.extend(added))
+    price = rf"1,200 roots .* {chain.roots.gas(1200):,} gas\. With --period 1d it is 51,"
+    with pytest.raises(ConfigError, match=price):
+        anchor(tmp_path, chain=chain)
+    assert (counts(tmp_path), sent) == ([], [])
+    assert len(anchor(tmp_path, chain=chain, many_roots=True)) == len(sent) == 1200
+
+
 @pytest.fixture
 def blocks(tmp_path):
     """A node with 40 readings in two block means, and three test records."""
@@ -138,6 +155,22 @@ def blocks(tmp_path):
         collector.ingest(table([0.5] * 40))
         collector.ingest(table([0.5] * 3, first=3599), test=True)
     return tmp_path / "blocks"
+
+
+def test_the_chain_counts_the_readings_behind_blocks_and_no_test_rows(node, blocks):
+    assert [(added.count, added.readings) for added in anchor(blocks)] == [(3, 40), (2, 0)]
+    assert open_chain().roots.call("recordCount", own_account(blocks).address) == 40
+    assert audit_store(blocks).status == 0
+
+
+def test_an_anchor_that_overstates_its_readings_is_found(node, blocks, monkeypatch):
+    def overstate(self, account, added, real=RootRegistry.append):
+        real(self, account, [replace(added[0], readings=41), added[1]])
+
+    monkeypatch.setattr(RootRegistry, "append", overstate)
+    anchor(blocks)
+    (finding,) = audit_store(blocks).findings
+    assert finding.endswith("claims 41 training readings, and its records have 40")
 
 
 def test_an_export_says_when_it_has_raw_test_records(node, blocks, tmp_path, capsys):

@@ -14,10 +14,11 @@ from flower_ppfl.audit import anchor, audit_export, audit_proof, audit_store, ex
 from flower_ppfl.audit.merkle import verify_inclusion
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.cli import main
+from flower_ppfl.errors import DataError
 from flower_ppfl.records import Collector, Readings
 from flower_ppfl.records.labels import add_label
 from tests.audit.test_exports import SAMPLES, SECOND_HOUR
-from tests.audit.test_store import tamper
+from tests.audit.test_store import on_chain, tamper
 from tests.records.support import START, stored, table
 
 RANGE = START + timedelta(minutes=70), START + timedelta(minutes=110)
@@ -30,6 +31,23 @@ def labelled(node):
         add_label(node, name, *RANGE)
     anchor(node)
     return node
+
+
+def test_a_label_changes_no_root_and_no_earlier_export(node, ppfl_home, tmp_path):
+    before = on_chain(node)
+    add_label(node, "leak", *RANGE)
+    assert "2 later labels came late" in audit_store(node).doubts[0]
+    assert export(node, tmp_path / "out.csv").unanchored == 2
+    with pytest.raises(DataError, match="not anchored yet"):
+        prove(node, tmp_path / "one.json", 5)
+    (added,) = anchor(node)
+    assert (added.count, added.readings, on_chain(node)[:-1]) == (2, 0, before)
+    result = export(node, tmp_path / "out.csv")
+    assert (result.records, result.labels, result.unanchored) == (9, 2, 0)
+    for verdict in (audit_store(node), audit_export(tmp_path / "out.csv")):
+        assert (verdict.status, verdict.records, verdict.labels) == (0, 9, 2)
+        assert "additions to earlier periods: 2 later labels" in verdict.notes[0]
+    assert audit_export(ppfl_home / "all.csv").status == 0
 
 
 @pytest.mark.parametrize(

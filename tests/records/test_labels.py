@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from flower_ppfl.chain.errors import ChainError
+from flower_ppfl.chain.roots import RootRegistry
 from flower_ppfl.cli import main
 from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.noise import Ledger
@@ -159,3 +161,18 @@ def test_the_commands_label_in_the_plant_s_zone_and_show_the_result(tmp_path, ca
     assert "Anchored 2 later labels under 2 roots" in capsys.readouterr().out
     assert main(["records", "--json"]) == 0
     assert [group["anchored"] for group in json.loads(capsys.readouterr().out)] == [2, 2]
+
+
+def test_a_root_that_did_not_reach_the_chain_is_not_shown_as_anchored(
+    ppfl_home, monkeypatch, capsys
+):
+    def outage(*_):
+        raise ChainError("No node answers.")
+
+    ingest(ppfl_home / "nodes/default", table([1]))
+    monkeypatch.setattr(RootRegistry, "append", outage)
+    assert (main(["anchor"]), main(["records"])) == (2, 0)
+    assert capsys.readouterr().out.split()[-1] == "no"
+    monkeypatch.setattr(RootRegistry, "anchors", outage)
+    assert main(["records"]) == 0
+    assert capsys.readouterr().out.split()[-1] == "unknown"
