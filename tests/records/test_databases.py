@@ -65,7 +65,7 @@ def test_a_file_goes_in_whole_or_not_at_all_and_only_once(tmp_path, db):
     header = "time," + ",".join("abcdefghijklmno")
     path = tmp_path / "log.csv"
     with Collector(tmp_path, db=db) as collector:
-        path.write_text("\n".join([header, *rows[:-1], rows[-1].replace(",14", ",x")]))
+        path.write_text("\n".join([header, *rows[:-1], rows[-1].replace(",14", ",x"), ""]))
         with pytest.raises(DataError, match=r"log\.csv: line 2501: 'x' in column 'o'"):
             collector.ingest(path)
         assert stored(tmp_path, db) == []
