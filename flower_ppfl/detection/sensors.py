@@ -168,7 +168,7 @@ class SensorChecks:
         first: int = 0,
     ) -> Iterator[Placed]:
         where: list[str] = []
-        for signal, flagged in enumerate(flags.any(axis=0), first):
+        for signal, flagged in enumerate(np.logical_or.reduce(flags), first):
             state = states[signal]
             if not flagged and state.at_rest:
                 continue

@@ -13,6 +13,7 @@ from flower_ppfl.errors import PpflError, StorageError
 from flower_ppfl.logs import logger
 from flower_ppfl.noise import Ledger
 from flower_ppfl.noise.ledger import Statement
+from flower_ppfl.records.release import state_overlap
 
 if TYPE_CHECKING:
     from flower_ppfl.chain.roots import Anchor
@@ -56,6 +57,8 @@ def local_nodes(home: Path, identities: set[str], journal: Journal) -> list[Loca
         except StorageError:
             continue
         if identity in identities:
+            if Ledger(folder).statements():
+                state_overlap(folder)
             # Ledgers of version 1 name a run by its id, and later ones by its training.
             by_account = {
                 statement.account: statement
