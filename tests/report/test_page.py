@@ -34,9 +34,7 @@ SAMPLE = Path(__file__).parents[1] / "samples" / "demo" / "demo-summary-v1.json"
 
 
 def train(run_id, rounds, epsilon):
-    noise = UpdateNoise(
-        epsilon=epsilon, delta=1e-5, clip_norm=1, rounds=3, public_size=70, public_evaluation=True
-    )
+    noise = UpdateNoise(epsilon=epsilon, delta=1e-5, clip_norm=1, rounds=3, public_evaluation=True)
     app = ClientApp(mods=[BlindedPaillierMod(noise=noise)])
 
     @app.train()
@@ -132,8 +130,8 @@ def test_it_shows_what_happened_in_the_run(show, home):
     assert ["train", "3"] in [row[:2] for row in rows(page, "steps")]
     assert rows(page, "privacy")[0][2] == "ε 4, δ 1e-05, in 3 of 3 rounds"
     assert [row[2:] for row in rows(page, "rewards")] == [
-        *[["3 of 3", "210", "420"]] * 3,
-        ["2 of 3", "140", "280"],
+        *[["3 of 3", "3", "6"]] * 3,
+        ["2 of 3", "2", "4"],
     ]
     [anchored] = rows(page, "anchors")
     assert anchored[:4] == ["partition-0", "1", "2", "2025-01-31 08:00 UTC"]
@@ -143,7 +141,7 @@ def test_the_newest_run_is_the_default(show):
     page = show()
     assert page.title() == "flower-ppfl run 12"
     assert rows(page, "privacy")[0][2].endswith("in 1 of 3 rounds")
-    assert rows(page, "rewards")[0][2:] == ["1 of 1", "70", "140"]
+    assert rows(page, "rewards")[0][2:] == ["1 of 1", "1", "2"]
 
 
 def test_users_text_stays_text(show, home):
