@@ -2,25 +2,40 @@
 
 import copy
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from flwr.app import Context, Message, RecordDict
 
-from flower_ppfl.clients.privacy import NoiseOption, protect
-from flower_ppfl.clients.replies import read_reply
+from flower_ppfl.clients import replies
+from flower_ppfl.clients.privacy import NoiseOption, protect, refuse_if_protected
 from flower_ppfl.core import storage
-from flower_ppfl.core.protocol.messages import Phase, Reason, Work
+from flower_ppfl.core.ciphers.streams import digest
+from flower_ppfl.core.protocol.messages import Phase, Reason, Record, Work
 from flower_ppfl.core.protocol.node.policy import Refused
 from flower_ppfl.core.protocol.outcome import Arrays, Outcome
-from flower_ppfl.errors import BudgetError, ConfigError
-from flower_ppfl.flower_records import PACKET_RECORD, to_record
+from flower_ppfl.errors import BudgetError, ConfigError, PpflError
+from flower_ppfl.flower_records import PACKET_RECORD, content_digest, to_record
 from flower_ppfl.logs import logger
 
 if TYPE_CHECKING:
     from flower_ppfl.chain.claims import Claimant
+
+InputsOption = Callable[[Context], Mapping[str, str]] | None
+
+
+@dataclass(frozen=True)
+class ModOptions:
+    noise: NoiseOption
+    public: frozenset[str]
+    sums: frozenset[str]
+    inputs: InputsOption
+
+
+def plain_type(message_type: str) -> str:
+    return message_type.removesuffix(".default")
 
 
 @dataclass(repr=False)
@@ -28,7 +43,7 @@ class AppHost:
     message: Message
     context: Context
     call_next: Callable[[Message, Context], Message]
-    noise: NoiseOption
+    options: ModOptions
 
     @property
     def population(self) -> int | None:
@@ -41,39 +56,41 @@ class AppHost:
     def now(self) -> float:
         return time.time()
 
+    def inputs(self) -> Mapping[str, str]:
+        return self._inputs
+
+    def config_digest(self, order: Work) -> bytes:
+        content = content_digest(self.message.metadata.message_type, self._records)
+        return digest("config", content, order.record_name.encode(), order.weight_key.encode())
+
     def work(self, order: Work, model: Arrays) -> Outcome:
-        # The noise depends on the phase, so a train function must not run as an evaluation.
-        if self.message.metadata.message_type.partition(".")[0] != order.attempt.phase:
-            raise Refused(Reason.MALFORMED, "the order came in a message of the wrong type")
         try:
-            return protect(
-                lambda: self._run_app(order, model),
-                noise=self.noise,
-                context=self.context,
-                training=order.attempt.phase is Phase.TRAIN,
-                received=model,
-                min_cohort=order.attempt.terms.min_cohort,
+            return (
+                self._summands() if order.attempt.phase is Phase.SUM else self._update(order, model)
             )
         except ConfigError as error:
             raise Refused(Reason.BAD_CONFIG, str(error)) from None
 
-    def account(self) -> bytes:
+    def greeting_attachment(self) -> bytes:
+        """Say where rewards are to go."""
         try:
             return self._claimant.account()
         except ConfigError as error:
             raise Refused(Reason.BAD_CONFIG, str(error)) from None
 
-    def claim(self, order: Work, data_size: int) -> bytes:
-        return self._claimant.claim(
-            order.offer, self.context.run_id, order.attempt.round, data_size
-        )
-
-    def keep_receipt(self, receipt: bytes) -> None:
+    def receive(self, attachment: bytes) -> None:
         try:
-            self._claimant.keep_receipt(receipt)
+            self._claimant.keep_receipt(attachment)
         except Exception:
             # The server repeats a receipt until a request succeeds, so this must not fail one.
             logger.exception("A receipt could not be kept.")
+
+    @cached_property
+    def _inputs(self) -> Mapping[str, str]:
+        try:
+            return self.options.inputs(self.context) if self.options.inputs else {}
+        except PpflError as error:
+            raise Refused(Reason.BAD_CONFIG, str(error)) from None
 
     @cached_property
     def _claimant(self) -> "Claimant":
@@ -81,18 +98,64 @@ class AppHost:
 
         return Claimant(storage.node_folder(self.context.node_config), self.context.node_config)
 
-    def _run_app(self, order: Work, model: Arrays) -> Outcome:
-        records = {name: r for name, r in self.message.content.items() if name != PACKET_RECORD}
+    @property
+    def _records(self) -> dict[str, Any]:
+        return {name: r for name, r in self.message.content.items() if name != PACKET_RECORD}
+
+    def _summands(self) -> Outcome:
+        if plain_type(self.message.metadata.message_type) not in self.options.sums:
+            raise Refused(Reason.NOT_SUMMED)
+        refuse_if_protected(self.options.noise, self.context)
+        outcome = replies.read_summands(self._call_app({}))
+        refuse_if_protected(
+            self.options.noise, self.context
+        )  # The app may have begun to add noise.
+        return outcome
+
+    def _update(self, order: Work, model: Arrays) -> Outcome:
+        attempt, names = order.attempt, list(model)
+        # The noise depends on the phase, so a train function must not run as an evaluation.
+        if self.message.metadata.message_type.partition(".")[0] != attempt.phase:
+            raise Refused(Reason.MALFORMED, "the order came in a message of the wrong type")
+        replies.require_public_weight(order, self.options.public)
+        outline: list[Record] = []
+
+        def run() -> Outcome:
+            # The app gets the only copy, and noise keeps what it needs, so training has the room.
+            sent = {order.record_name: to_record(model)} if order.record_name else {}
+            model.clear()
+            outcome = replies.read_reply(self._call_app(sent), order, names, self.options.public)
+            outline.extend(outcome.records)
+            return outcome
+
+        outcome = protect(
+            run,
+            noise=self.options.noise,
+            context=self.context,
+            training=attempt.phase is Phase.TRAIN,
+            received=dict(model),
+            min_cohort=attempt.terms.min_cohort,
+            training_id=attempt.key_id.hex(),
+        )
+        if not outcome.records:
+            outcome = replace(outcome, records=replies.without_values(outline, order.weight_key))
+        if attempt.phase is Phase.EVALUATE:
+            return outcome if replies.has_values(outcome) else replace(outcome, weight=0)
+        if order.attachment and outcome.weight:
+            claim = self._claimant.claim(
+                order.attachment, self.context.run_id, attempt.round, outcome.data_size
+            )
+            return replace(outcome, attachment=claim)
+        return outcome
+
+    def _call_app(self, model: dict[str, Any]) -> Message:
         message = copy.copy(self.message)
-        message.content = RecordDict({order.record_name: to_record(model), **records})
-        array_names = list(model)
-        if self.noise is None:
-            model.clear()  # Only noise needs this copy now, and training can use the room.
+        # The model is the first record, and no other of that name may stand in for it.
+        message.content = RecordDict(model | self._records | model)
+        model.clear()
         try:
-            reply = self.call_next(message, self.context)
+            return self.call_next(message, self.context)
         except BudgetError:
             raise
         except (Exception, SystemExit) as error:
             raise Refused(Reason.APP_FAILED) from error
-        del message
-        return read_reply(reply, order, array_names)

@@ -1,48 +1,93 @@
-"""Taking the model, the weight and the numeric metrics from a reply, and nothing else."""
+"""Sorting an app's reply into what is summed, what is public, and what stays on the node."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
-from flower_ppfl.core.protocol.messages import Phase, Reason, Work
+from flower_ppfl.core.protocol.messages import Phase, Reason, Record, RecordKind, Work
 from flower_ppfl.core.protocol.node.policy import Refused
 from flower_ppfl.core.protocol.outcome import Arrays, Outcome
+from flower_ppfl.core.protocol.outline import pack_public, public_values
 from flower_ppfl.errors import DataError
 from flower_ppfl.flower_records import (
     LEGACY_EVALUATE,
     LEGACY_FIT,
     LEGACY_METRIC,
+    LEGACY_WEIGHT,
     records_of,
-    to_arrays,
+    summed_name,
+    view_arrays,
 )
 from flower_ppfl.logs import logger
 
+ALWAYS_PUBLIC = "num-examples"
 _LEGACY_REPLIES = {LEGACY_FIT: "fitres", LEGACY_EVALUATE: "evaluateres"}
 
 
-def read_reply(reply: Message, order: Work, array_names: Sequence[str]) -> Outcome:
-    if reply.has_error():
-        raise Refused(Reason.APP_FAILED, str(reply.error.reason))
-    content, training = reply.content, order.attempt.phase is Phase.TRAIN
+def require_public_weight(order: Work, public: Collection[str]) -> None:
+    """The server reads the weight, so it must not get to choose which metric that is."""
+    legacy = order.record_name in _LEGACY_REPLIES
+    if order.weight_key not in ([LEGACY_WEIGHT] if legacy else [ALWAYS_PUBLIC, *public]):
+        raise Refused(Reason.WEIGHT_KEY, f"add public=[{order.weight_key!r}]")
+
+
+def read_reply(
+    reply: Message, order: Work, array_names: Sequence[str], public: Collection[str]
+) -> Outcome:
+    content, training = _content(reply), order.attempt.phase is Phase.TRAIN
     if prefix := _LEGACY_REPLIES.get(order.record_name):
-        metrics = _legacy_metrics(content, prefix, order.weight_key)
+        metrics, records = _legacy_metrics(content, prefix, public)
     else:
-        metrics = _metrics(content)
-        unused_arrays = {} if training else records_of(content, ArrayRecord)
-        if withheld := [*records_of(content, ConfigRecord), *unused_arrays]:
-            logger.warning("These records of the reply stay on the node: %s", ", ".join(withheld))
+        metrics, records = _metrics(content, {*public} - {order.weight_key})
     weight = metrics.pop(order.weight_key, None)
     if not isinstance(weight, int | float) or not math.isfinite(weight):
         raise DataError(
             f"The reply's MetricRecord needs one finite number under {order.weight_key!r}, which "
             "is the strategy's weighted_by_key."
         )
-    if weight == 0 and not training:
-        return Outcome(weight=1, data_size=0, arrays={}, metrics={})
-    arrays = _model(content, array_names) if training else {}
-    return Outcome(weight=weight, data_size=int(weight), arrays=arrays, metrics=metrics)
+    arrays = _model(content, array_names) if training and weight else {}
+    return Outcome(weight, int(weight), arrays, metrics, records=tuple(records))
+
+
+def read_summands(reply: Message) -> Outcome:
+    content = _content(reply)
+    if withheld := list(records_of(content, ConfigRecord)):
+        logger.warning("These records have no sum, and stay on the node: %s", ", ".join(withheld))
+    arrays = {
+        summed_name(name, key): array
+        for name, record in records_of(content, ArrayRecord).items()
+        for key, array in _arrays(record).items()
+    }
+    metrics: dict[str, Any] = {
+        summed_name(name, key): value
+        for name, record in records_of(content, MetricRecord).items()
+        for key, value in record.items()
+    }
+    return Outcome(weight=1, data_size=0, arrays=arrays, metrics=metrics)
+
+
+def has_values(outcome: Outcome) -> bool:
+    return bool(outcome.metrics) or any(map(public_values, outcome.records))
+
+
+def without_values(records: Sequence[Record], weight_key: str) -> tuple[Record, ...]:
+    """Return the outline of a reply of which only the noised model and a weight leave."""
+    return tuple(
+        replace(
+            record, public=record.public and b"[]", hidden=tuple({weight_key} & {*record.hidden})
+        )
+        for record in records
+        if record.kind is not RecordKind.CONFIG
+    )
+
+
+def _content(reply: Message) -> RecordDict:
+    if reply.has_error():
+        raise Refused(Reason.APP_FAILED, str(reply.error.reason))
+    return reply.content
 
 
 def _model(content: RecordDict, array_names: Sequence[str]) -> Arrays:
@@ -51,32 +96,66 @@ def _model(content: RecordDict, array_names: Sequence[str]) -> Arrays:
         raise DataError(
             f"A train reply needs exactly one ArrayRecord, the model, and this has {list(records)}."
         )
-    try:
-        arrays = to_arrays(next(iter(records.values())))
-    except (TypeError, ValueError, EOFError) as error:
-        raise DataError(f"The reply's arrays must be NumPy arrays or tensors: {error}") from None
+    arrays = _arrays(next(iter(records.values())))
     return {name: arrays.pop(name) for name in array_names if name in arrays} | arrays
 
 
-def _metrics(content: RecordDict) -> dict[str, Any]:
-    records = records_of(content, MetricRecord).values()
-    metrics = {name: value for record in records for name, value in record.items()}
-    if len(metrics) < sum(map(len, records)):
-        raise DataError("Two MetricRecords of the reply use one name. Put all in one record.")
-    return metrics
+def _arrays(record: ArrayRecord) -> Arrays:
+    try:
+        return view_arrays(record)
+    except (TypeError, ValueError, EOFError) as error:
+        raise DataError(f"The reply's arrays must be NumPy arrays or tensors: {error}") from None
 
 
-def _legacy_metrics(content: RecordDict, prefix: str, weight_key: str) -> dict[str, Any]:
+def _outline(
+    name: str, kind: RecordKind, values: Mapping[str, Any], public: Collection[str]
+) -> Record:
+    shown = {key: value for key, value in values.items() if key in public}
+    return Record(name, kind, pack_public(shown), tuple(key for key in values if key not in shown))
+
+
+def _metrics(content: RecordDict, public: Collection[str]) -> tuple[dict[str, Any], list[Record]]:
+    metrics: dict[str, Any] = {}
+    records = []
+    for name, record in content.items():
+        if isinstance(record, MetricRecord):
+            records.append(outline := _outline(name, RecordKind.METRICS, record, public))
+            if not metrics.keys().isdisjoint(outline.hidden):
+                raise DataError(
+                    "Two MetricRecords of the reply use one name. Put all in one record."
+                )
+            metrics |= {key: record[key] for key in outline.hidden}
+        elif isinstance(record, ArrayRecord):
+            records.append(Record(name, RecordKind.ARRAYS, None, ()))
+        elif name in public:
+            records.append(_outline(name, RecordKind.CONFIG, record, record))
+        else:
+            logger.info(
+                "The record %r stays on the node, as the mod's public option lacks it.", name
+            )
+            records.append(Record(name, RecordKind.CONFIG, None, ()))
+    return metrics, records
+
+
+def _legacy_metrics(
+    content: RecordDict, prefix: str, public: Collection[str]
+) -> tuple[dict[str, Any], list[Record]]:
     records: Mapping[str, Any] = content
     status = records[f"{prefix}.status"]
     if status["code"] != 0:
         raise Refused(Reason.APP_FAILED, str(status["message"]))
-    reported = records[f"{prefix}.metrics"]
-    numeric = {name: value for name, value in reported.items() if isinstance(value, int | float)}
-    if withheld := [name for name in reported if name not in numeric]:
-        logger.warning("These metrics are not numbers, so they stay on the node: %s", withheld)
-    return {
-        weight_key: records[f"{prefix}.num_examples"]["num_examples"],
-        **records.get(f"{prefix}.loss", {}),
-        **{LEGACY_METRIC + name: value for name, value in numeric.items()},
-    }
+    loss, reported = records.get(f"{prefix}.loss", {}), records[f"{prefix}.metrics"]
+    outlines = [
+        _outline("loss", RecordKind.METRICS, loss, public),
+        _outline("metrics", RecordKind.CONFIG, reported, public),
+    ]
+    metrics = {LEGACY_WEIGHT: records[f"{prefix}.num_examples"][LEGACY_WEIGHT]}
+    metrics |= {key: loss[key] for key in outlines[0].hidden}
+    for key in outlines[1].hidden:
+        if isinstance(reported[key], int | float):
+            metrics[LEGACY_METRIC + key] = +reported[key]  # A bool counts as an integer.
+        else:
+            logger.info(
+                "The metric %r stays on the node, as the mod's public option lacks it.", key
+            )
+    return metrics, outlines

@@ -33,5 +33,9 @@ class TrainingError(PpflError):
     """A run cannot start or go on."""
 
 
-class EncryptedModelError(PpflError):
+class HiddenValueError(PpflError):
+    """The server's code read something that no node gives it."""
+
+
+class EncryptedModelError(HiddenValueError):
     """The server's encrypted model was used as if it were plain."""

@@ -1,20 +1,31 @@
 """How packets and arrays sit in Flower's records. The strategy and the mod both use it."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import io
+import math
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote
 
+import numpy as np
 from flwr.app import Array, ArrayRecord, RecordDict
+from numpy.typing import NDArray
 
-from flower_ppfl.core.protocol.messages import Packet
+from flower_ppfl.core.ciphers.streams import digest
+from flower_ppfl.core.protocol.messages import Body, Packet
 from flower_ppfl.core.protocol.outcome import Arrays
+from flower_ppfl.flower_internals import content_hash
 
 PACKET_RECORD = "flower-ppfl"
 # Not NumPy's type, so that no plain strategy can average ciphertext by accident.
 _STYPE = "flower-ppfl.packet"
+NUMPY_STYPE = "numpy.ndarray"
+_NPY_MAGIC = b"\x93NUMPY\x01\x00"
 
-# Record names of Flower's older API.
+# Names in Flower's older API.
 LEGACY_FIT = "fitins.parameters"
 LEGACY_EVALUATE = "evaluateins.parameters"
+LEGACY_WEIGHT = "num_examples"
 # Keeps a metric that is called "loss" apart from the loss itself.
 LEGACY_METRIC = "metrics."
 
@@ -32,24 +43,76 @@ def opaque_array(data: bytes) -> Array:
 
 def packet_record(packet: Packet, wrap: Callable[[bytes], Array] = opaque_array) -> ArrayRecord:
     """Arrays travel in chunks and are stored by hash, so a body for many nodes is held once."""
-    record = ArrayRecord()
-    record["head"] = opaque_array(packet.head)
-    if packet.body:
-        record["body"] = wrap(packet.body)
-    return record
+    bodies = {name.value: wrap(body) for name, body in packet.bodies.items() if body}
+    return ArrayRecord({"head": opaque_array(packet.head), **bodies})
 
 
 def find_packet(content: RecordDict) -> Packet | None:
     record = content.get(PACKET_RECORD)
     if not isinstance(record, ArrayRecord):
         return None
-    head, body = (record[name].data if name in record else b"" for name in ("head", "body"))
-    return Packet(head, body)
+    head = record["head"].data if "head" in record else b""
+    return Packet(head, {name: record[name].data for name in Body if name in record})
+
+
+def content_digest(message_type: str, records: Mapping[str, Any]) -> bytes:
+    """Hash what a node is told."""
+    texts = [text for name in sorted(records) for text in (name, content_hash(records[name]))]
+    return digest("content", message_type.encode(), *(text.encode() for text in texts))
+
+
+def summed_name(record: str, key: str) -> str:
+    """Name an entry of a secure sum, in which several records may have the same key."""
+    return f"{quote(record, safe='')}/{key}"
+
+
+def split_summed_name(name: str) -> tuple[str, str]:
+    record, _, key = name.partition("/")
+    return unquote(record), key
 
 
 def to_record(arrays: Arrays) -> ArrayRecord:
-    return ArrayRecord({name: Array(array) for name, array in arrays.items()})
+    return ArrayRecord({name: _to_array(array) for name, array in arrays.items()})
 
 
 def to_arrays(record: ArrayRecord) -> Arrays:
     return {name: array.numpy() for name, array in record.items()}
+
+
+def view_arrays(record: ArrayRecord) -> Arrays:
+    """As `to_arrays`, but read-only and without a copy."""
+    return {name: _view(array) for name, array in record.items()}
+
+
+# NumPy takes longer over a small array's header than we do over its values, so headers are cached.
+
+
+def _to_array(array: NDArray[Any]) -> Array:
+    header = _header_for(array.dtype, array.shape)
+    values = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return Array(array.dtype.name, array.shape, NUMPY_STYPE, b"".join([header, values]))
+
+
+@lru_cache(maxsize=4096)
+def _header_for(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    about = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(out := io.BytesIO(), about)
+    return out.getvalue()
+
+
+def _view(array: Array) -> NDArray[Any]:
+    data = array.data
+    if array.stype != NUMPY_STYPE or not data.startswith(_NPY_MAGIC):
+        return array.numpy()
+    end = (
+        len(_NPY_MAGIC) + 2 + int.from_bytes(data[len(_NPY_MAGIC) : len(_NPY_MAGIC) + 2], "little")
+    )
+    shape, fortran, dtype = _parsed_header(data[len(_NPY_MAGIC) : end])
+    return np.frombuffer(data, dtype, math.prod(shape), end).reshape(
+        shape, order="F" if fortran else "C"
+    )
+
+
+@lru_cache(maxsize=4096)
+def _parsed_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    return np.lib.format.read_array_header_1_0(io.BytesIO(header))

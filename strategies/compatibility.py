@@ -1,11 +1,12 @@
 """What a wrapped strategy needs to see, and whether it may."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from flower_ppfl.core.protocol.messages import Phase, Reveal
-from flower_ppfl.core.protocol.server.rounds import Tally
 from flower_ppfl.errors import ConfigError
+from flower_ppfl.flower_internals import is_flowers
 from flower_ppfl.strategies.options import Options
 
 # Flower's classes that define the aggregation. Both of its APIs use these names.
@@ -22,13 +23,22 @@ _FRACTIONS = {Phase.TRAIN: "fraction_train", Phase.EVALUATE: "fraction_evaluate"
 
 @dataclass(frozen=True)
 class Needs:
-    core: Any
-    """The strategy inside any wrappers, which holds the sampling settings."""
-    mean: bool
-    """Whether it computes on the mean, beyond taking it as the new model."""
+    layers: list[Any]
+    """The strategy's wrappers from the outside in, and then the strategy."""
     optimises: bool
-    exact_cohort: int | None
-    """The number of equal weights that its noise is sized for."""
+    noising: Any
+    """The layer that adds Flower's central noise, if there is one."""
+    averages: bool
+    """Whether the innermost layer builds on Flower's FedAvg."""
+
+    @property
+    def core(self) -> Any:
+        return self.layers[-1]
+
+    @property
+    def exact_cohort(self) -> int | None:
+        """The number of equal weights that its noise is sized for."""
+        return int(self.noising.num_sampled_clients) if self.noising else None
 
     def fewest_nodes(self, phase: Phase) -> int:
         """Return how many nodes it waits for. It would wait forever, so we do the waiting."""
@@ -38,38 +48,45 @@ class Needs:
         wanted: list[int] = [getattr(self.core, name, 1) for name in names]
         return max(*wanted, self.exact_cohort or 1 if phase is Phase.TRAIN else 1)
 
-    def objection(self, tally: Tally) -> str | None:
-        weights = list(tally.weights.values())
+    def objection(self, weights: Collection[float]) -> str:
+        """Say why the strategy cannot use a cohort, before anything is unblinded."""
         if self.exact_cohort and (len(weights), len(set(weights))) != (self.exact_cohort, 1):
             return (
                 f"client-side clipping sizes its noise for exactly {self.exact_cohort} nodes of "
                 f"equal weight, and {len(weights)} contributed, with {len(set(weights))} different "
                 "weights; have every node report the same weight"
             )
-        return None
+        return ""
 
 
 def examine(strategy: Any, method: str, options: Options) -> Needs:
-    """Refuse a strategy that cannot work with these options. ``method`` is its aggregation."""
+    """Refuse those of Flower's strategies that cannot work. ``method`` is their aggregation.
+
+    The user's own code is not judged here. It runs, and fails if it reads what is hidden.
+    """
     layers = [strategy]
     while hasattr(inner := getattr(layers[-1], "strategy", None), method) and inner not in layers:
         layers.append(inner)
-    kinds = {kind for layer in layers for kind in _kinds(layer, method, options)}
-    name = type(strategy).__name__
-    needs = Needs(
-        core=layers[-1],
-        mean=not kinds <= _AVERAGING,
-        optimises=bool(kinds & _OPTIMISING),
-        exact_cohort=next(
-            (s.num_sampled_clients for s in layers if _NOISING & set(_kinds(s, method, options))),
-            None,
-        ),
-    )
-    if needs.mean and options.reveal != Reveal.EVERY_ROUND:
+    kinds = [_flowers_classes(layer, method) for layer in layers]
+    everything, name = set().union(*kinds), type(strategy).__name__
+    if not everything <= _AVERAGING | _OPTIMISING | _NOISING:
+        raise ConfigError(
+            f"{name} needs each node's own update, which the server never sees. Use FedAvg, "
+            "FedProx, or a strategy that computes on the mean, such as FedAdam."
+        )
+    if not everything <= _AVERAGING and options.reveal != Reveal.EVERY_ROUND:
         raise ConfigError(
             f"{name} computes on each round's mean, which the server cannot read with "
             f'reveal="{options.reveal}". Pass reveal="every-round", or use FedAvg or FedProx.'
         )
+    needs = Needs(
+        layers=layers,
+        optimises=bool(kinds[-1] & _OPTIMISING),
+        noising=next(
+            (layer for layer, kind in zip(layers, kinds, strict=True) if kind & _NOISING), None
+        ),
+        averages=bool(kinds[-1] & _AVERAGING),
+    )
     if needs.exact_cohort and needs.exact_cohort < options.min_cohort:
         raise ConfigError(
             f"num_sampled_clients is {needs.exact_cohort}, below min_cohort. Sample more nodes."
@@ -86,25 +103,17 @@ def examine(strategy: Any, method: str, options: Options) -> Needs:
     return needs
 
 
-def _kinds(strategy: Any, method: str, options: Options) -> list[str]:
-    """Name the classes whose aggregation the strategy uses or builds on."""
-    name = type(strategy).__name__
-    definers = [
-        kind
+def has_flowers_own(layers: Collection[Any], method: str) -> bool:
+    """Tell whether no code of the user's runs when this method is called."""
+    return all(is_flowers(getattr(layer, method)) for layer in layers)
+
+
+def _flowers_classes(strategy: Any, method: str) -> set[str]:
+    """Name those whose aggregation the strategy uses or builds on."""
+    return {
+        kind.__name__
         for kind in type(strategy).__mro__
-        if method in vars(kind) and not getattr(vars(kind)[method], "__isabstractmethod__", False)
-    ]
-    ours = [kind.__name__ for kind in definers if kind.__module__.startswith("flwr.")]
-    if not set(ours) <= _AVERAGING | _OPTIMISING | _NOISING:
-        raise ConfigError(
-            f"{name} needs each node's own update, which the server never sees. Use FedAvg, "
-            "FedProx, or a strategy that computes on the mean, such as FedAdam."
-        )
-    if len(ours) == len(definers) and method not in vars(strategy):
-        return ours
-    if not options.needs_only_mean:
-        raise ConfigError(
-            f"{name} has its own {method}, which would get the mean in place of every node's "
-            'update. If that is all it needs, pass needs_only_mean=True and reveal="every-round".'
-        )
-    return [*ours, "custom"]
+        if is_flowers(kind)
+        and method in vars(kind)
+        and not getattr(vars(kind)[method], "__isabstractmethod__", False)
+    }

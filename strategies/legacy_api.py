@@ -1,159 +1,263 @@
-"""A strategy of Flower's older API, behind the `Inner` interface."""
+"""The rounds of a strategy of Flower's older API."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
-from flwr.common import (
-    Code,
-    EvaluateRes,
-    FitRes,
-    Parameters,
-    Status,
-    ndarrays_to_parameters,
-    parameters_to_ndarrays,
-)
-from flwr.server import ClientManager, History
+from flwr.common import EvaluateRes, FitRes, Parameters
+from flwr.server import LegacyContext
 from flwr.server.client_proxy import ClientProxy
-from flwr.server.criterion import Criterion
-from flwr.server.strategy import Strategy
 
 from flower_ppfl.core.protocol.messages import Phase
-from flower_ppfl.core.protocol.outcome import Arrays, Metrics
-from flower_ppfl.core.protocol.server.rounds import Tally, Task
+from flower_ppfl.core.protocol.server.collection import Task
 from flower_ppfl.errors import TrainingError
-from flower_ppfl.flower_records import LEGACY_EVALUATE, LEGACY_FIT, LEGACY_METRIC
+from flower_ppfl.flower_internals import is_flowers
+from flower_ppfl.flower_records import LEGACY_EVALUATE, LEGACY_FIT
 from flower_ppfl.logs import logger
-from flower_ppfl.strategies.compatibility import Needs
-from flower_ppfl.strategies.inner import Nodes, altered_model
+from flower_ppfl.strategies import legacy_replies as replies
+from flower_ppfl.strategies.aggregation import Aggregation
+from flower_ppfl.strategies.cohort import Cohort
+from flower_ppfl.strategies.compatibility import has_flowers_own
+from flower_ppfl.strategies.global_model import altered_model
+from flower_ppfl.strategies.hidden import source_of
+from flower_ppfl.strategies.interception import before_flower, replaced
+from flower_ppfl.strategies.legacy_clients import TrainersOnly
+from flower_ppfl.strategies.legacy_replies import FUNCTIONS, OK, to_parameters
+from flower_ppfl.strategies.run import Run
+from flower_ppfl.strategies.tasks import task_of
 
-_OK = Status(Code.OK, "")
 _STEPS = {
     Phase.TRAIN: ("configure_fit", LEGACY_FIT, "fitins.config"),
     Phase.EVALUATE: ("configure_evaluate", LEGACY_EVALUATE, "evaluateins.config"),
 }
+_Results = list[tuple[ClientProxy, Any]]
 
 
-@dataclass
-class LegacyStrategy:
-    strategy: Strategy
-    needs: Needs
-    clients: ClientManager
-    history: History
-    weight_key: str = "num_examples"
-
-    def __post_init__(self) -> None:
+class Rounds:
+    def __init__(self, run: Run, context: LegacyContext, initial: ArrayRecord) -> None:
+        self._run, self._strategy, self._history = run, context.strategy, context.history
+        self._clients = context.client_manager
+        self._defers = has_flowers_own(run.needs.layers, "aggregate_evaluate") and not getattr(
+            run.needs.core, FUNCTIONS[Phase.EVALUATE], None
+        )
         self._proxies: dict[int, ClientProxy] = {}
+        self._cohort: Cohort | None = None
+        self._aggregation: Aggregation | None = None
+        self.model = run.models.newest() if run.resumed else initial
+        self._last_central = 0
 
-    def configure(
-        self, phase: Phase, server_round: int, model: ArrayRecord, nodes: Nodes
-    ) -> dict[int, Task]:
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        needs = self._run.needs
+        with ExitStack() as stack:
+            if needs.averages:
+                hooks: dict[str, Callable[..., Any]] = {
+                    "configure_fit": partial(self._sample, Phase.TRAIN),
+                    "configure_evaluate": partial(self._sample, Phase.EVALUATE),
+                    "aggregate_fit": self._serve_fit,
+                    "aggregate_evaluate": self._serve_evaluate,
+                }
+                stack.enter_context(before_flower(needs.core, hooks))
+            if needs.noising:
+                stack.enter_context(
+                    before_flower(needs.noising, {"aggregate_fit": self._serve_noise})
+                )
+            yield
+
+    def play(self, number: int) -> None:
+        if tasks := self._configure(Phase.TRAIN, number):
+            cohort = self._run.train(number, tasks)
+            self._take_late_evaluations()
+            self._aggregate_fit(number, cohort)
+        if self._run.session.failing:
+            return
+        if not source_of(self.model):
+            self._evaluate_centrally(number)
+        try:
+            tasks = self._configure(Phase.EVALUATE, number)
+        except TrainingError as error:
+            logger.warning("Round %d has no federated evaluation: %s", number, error)
+            return
+        evaluation = self._run.evaluate(tasks, defer=self._defers) if tasks else None
+        self._take_late_evaluations()
+        if evaluation:
+            self._aggregate_evaluate(number, evaluation)
+
+    def finish(self) -> None:
+        run, history = self._run, self._history
+        run.finish()
+        self._take_late_evaluations()
+        self.model = run.models.readable(run.models.newest())
+        if not source_of(self.model) and self._last_central < run.round:
+            self._evaluate_centrally(run.round)
+        metrics = (
+            history.metrics_distributed_fit,
+            history.metrics_distributed,
+            history.metrics_centralized,
+        )
+        series: list[list[Any]] = [history.losses_distributed, history.losses_centralized]
+        for entries in [*series, *(entries for some in metrics for entries in some.values())]:
+            entries[:] = [entry for entry in entries if entry[0] not in run.models.failed]
+
+    def _configure(self, phase: Phase, number: int) -> dict[int, Task]:
         method, model_record, config_record = _STEPS[phase]
-        parameters = _parameters(model)
-        clients = _TrainersOnly(self.clients, nodes)
+        clients = TrainersOnly(self._clients, partial(self._run.nodes, phase))
+        instructions = getattr(self._strategy, method)(number, to_parameters(self.model), clients)
         tasks = {}
-        for proxy, ins in getattr(self.strategy, method)(server_round, parameters, clients):
-            if ins.parameters != parameters or proxy.node_id in tasks:
-                raise altered_model(self.strategy, method)
+        for proxy, ins in instructions:
+            if proxy.node_id in tasks or ins.parameters != instructions[0][1].parameters:
+                raise altered_model()
             content = RecordDict({config_record: ConfigRecord(ins.config)})
-            carrier = Message(content, proxy.node_id, phase.value, group_id=str(server_round))
-            tasks[proxy.node_id] = Task(carrier, model_record)
-            self._proxies[proxy.node_id] = proxy
+            carrier = Message(content, proxy.node_id, phase.value, group_id=str(number))
+            tasks[proxy.node_id], self._proxies[proxy.node_id] = (
+                task_of(carrier, model_record),
+                proxy,
+            )
+        if tasks:
+            self._run.models.sent(replies.to_record(instructions[0][1].parameters), phase)
         return tasks
 
-    def aggregate_train(self, server_round: int, tally: Tally, mean: Arrays) -> Arrays | None:
-        shared = ndarrays_to_parameters(list(mean.values()))
-        results = [
-            (proxy, FitRes(_OK, Parameters(list(shared.tensors), shared.tensor_type), n, metrics))
-            for proxy, n, metrics in self._members(tally)
-        ]
-        parameters, metrics = self.strategy.aggregate_fit(server_round, results, _failures(tally))
-        if parameters is None:
-            return None
-        self.history.add_metrics_distributed_fit(server_round, metrics)
-        return {str(i): array for i, array in enumerate(parameters_to_ndarrays(parameters))}
+    def _aggregate_fit(self, number: int, cohort: Cohort) -> None:
+        self._aggregation = aggregation = Aggregation(self._run, cohort) if cohort.members else None
+        results = (
+            self._results(
+                cohort,
+                lambda _, count, metrics: FitRes(
+                    OK, to_parameters(aggregation.in_reply), count, metrics
+                ),
+            )
+            if aggregation
+            else []
+        )
+        parameters, metrics = self._strategy.aggregate_fit(number, results, _failures(cohort))
+        self._aggregation = self._cohort = None
+        if (
+            aggregation
+            and (
+                model := aggregation.conclude(replies.to_record(parameters) if parameters else None)
+            )
+            is not None
+        ):
+            self.model = model
+            self._history.add_metrics_distributed_fit(number, metrics)
 
-    def aggregate_evaluate(self, server_round: int, tally: Tally) -> None:
-        if not isinstance(mean_loss := tally.metrics.get("loss"), float):
-            return
-        results = [
-            (proxy, EvaluateRes(_OK, mean_loss, count, metrics))
-            for proxy, count, metrics in self._members(tally)
-        ]
-        loss, metrics = self.strategy.aggregate_evaluate(server_round, results, _failures(tally))
+    def _aggregate_evaluate(self, number: int, cohort: Cohort) -> None:
+        results = self._results(cohort, replies.HidingEvaluateRes)
+        loss, metrics = self._strategy.aggregate_evaluate(number, results, _failures(cohort))
         if loss is not None:
-            logger.info("Federated evaluation, blinded: loss %s, metrics %s", loss, metrics)
-            self.history.add_loss_distributed(server_round, loss)
-            self.history.add_metrics_distributed(server_round, metrics)
+            logger.info(
+                "Federated evaluation of round %d: loss %s, metrics %s", number, loss, metrics
+            )
+            self._history.add_loss_distributed(number, loss)
+            self._history.add_metrics_distributed(number, metrics)
 
-    def evaluate_centrally(self, server_round: int, model: ArrayRecord) -> Metrics:
-        if (result := self.strategy.evaluate(server_round, _parameters(model))) is None:
-            return {}
+    def _take_late_evaluations(self) -> None:
+        late = self._run.late_evaluations
+        while late:
+            self._aggregate_evaluate(late[0].collection.job.round, late.pop(0))
+
+    def _evaluate_centrally(self, number: int) -> None:
+        self._last_central = number
+        if (result := self._strategy.evaluate(number, to_parameters(self.model))) is None:
+            return
         loss, metrics = result
         logger.info("Global evaluation: loss %s, metrics %s", loss, metrics)
-        self.history.add_loss_centralized(server_round, loss)
-        self.history.add_metrics_centralized(server_round, metrics)
+        self._history.add_loss_centralized(number, loss)
+        self._history.add_metrics_centralized(number, metrics)
         numeric = {name: float(v) for name, v in metrics.items() if not isinstance(v, str | bytes)}
-        return {"loss": float(loss), **numeric}
+        self._run.note_central(number, {"loss": float(loss), **numeric})
 
-    def _members(self, tally: Tally) -> list[tuple[ClientProxy, int, dict[str, Any]]]:
-        """Each member seems to have sent the means, so any weighted mean over them is right."""
-        means = {
-            name.removeprefix(LEGACY_METRIC): value
-            for name, value in tally.metrics.items()
-            if name.startswith(LEGACY_METRIC)
-        }
+    def _results(self, cohort: Cohort, result: Callable[[Any, Any, Any], Any]) -> _Results:
+        self._cohort = cohort
         # A node that restarted during the round has a new id, and a new proxy.
-        self._proxies |= {proxy.node_id: proxy for proxy in self.clients.all().values()}
+        self._proxies |= {proxy.node_id: proxy for proxy in self._clients.all().values()}
+        values = replies.values_of(
+            cohort, cohort.means if self._run.options.needs_only_mean else {}
+        )
         return [
-            (self._proxies[node_id], round(weight), dict(means))
-            for node_id, weight in tally.weights.items()
+            (self._proxies[peer.node_id], result(loss, weight, metrics))
+            for peer, weight, (loss, metrics) in zip(
+                cohort.members, cohort.weights, values, strict=True
+            )
         ]
 
+    # What stands before Flower's own methods.
 
-def _parameters(model: ArrayRecord) -> Parameters:
-    arrays = list(model.values())
-    return Parameters([array.data for array in arrays], arrays[0].stype)
-
-
-def _failures(tally: Tally) -> list[Any]:
-    return [TrainingError(failure.cause.value) for failure in tally.dropped.values()]
-
-
-@dataclass
-class _Among(Criterion):
-    node_ids: set[int]
-    also: Criterion | None
-
-    def select(self, client: ClientProxy) -> bool:
-        return client.node_id in self.node_ids and (self.also is None or self.also.select(client))
-
-
-class _TrainersOnly:
-    """A ClientManager that shows the wrapped strategy only the nodes that can train."""
-
-    def __init__(self, clients: ClientManager, nodes: Nodes) -> None:
-        self._clients, self._nodes = clients, nodes
-
-    def all(self) -> dict[str, ClientProxy]:
-        node_ids = set(self._nodes(0))
-        return {cid: c for cid, c in self._clients.all().items() if c.node_id in node_ids}
-
-    def num_available(self) -> int:
-        return len(self.all())
-
-    def wait_for(self, num_clients: int, timeout: int = 0) -> bool:
-        return bool(self._nodes(num_clients))
-
-    def sample(
+    def _sample(
         self,
-        num_clients: int,
-        min_num_clients: int | None = None,
-        criterion: Criterion | None = None,
-    ) -> list[ClientProxy]:
-        node_ids = self._nodes(min_num_clients or num_clients)
-        among = _Among(set(node_ids), criterion)
-        return self._clients.sample(min(num_clients, len(node_ids)), 1, among)
+        phase: Phase,
+        method: Callable[..., _Results],
+        server_round: int,
+        parameters: Parameters,
+        client_manager: Any,
+    ) -> _Results:
+        instructions = method(server_round, parameters, client_manager)
+        flowers = isinstance(client_manager, TrainersOnly) and is_flowers(
+            type(self._clients).sample
+        )
+        if not (flowers and instructions):
+            return instructions
+        proxies = {proxy.node_id: proxy for proxy in self._clients.all().values()}
+        drawn = self._run.redraw(phase, [proxy.node_id for proxy, _ in instructions])
+        return [(proxies[node_id], instructions[0][1]) for node_id in drawn if node_id in proxies]
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._clients, name)
+    def _serve_fit(
+        self, method: Callable[..., Any], server_round: int, results: _Results, failures: Any
+    ) -> Any:
+        if not (aggregation := self._aggregation):
+            return method(server_round, results, failures)
+        with self._metrics_served(Phase.TRAIN, results) as members:
+            inner = aggregation.for_flower(
+                [replies.to_record(res.parameters) for _, res in members]
+            )
+            bare = [
+                (proxy, FitRes(OK, to_parameters(arrays), res.num_examples, {}))
+                for (proxy, res), arrays in zip(members, inner, strict=True)
+            ]
+            parameters, metrics = method(server_round, bare, failures)
+        model = aggregation.from_flower(replies.to_record(parameters) if parameters else None)
+        return None if model is None else to_parameters(model), metrics
+
+    def _serve_noise(
+        self, method: Callable[..., Any], server_round: int, results: _Results, failures: Any
+    ) -> Any:
+        parameters, metrics = method(server_round, results, failures)
+        if parameters and self._aggregation:
+            model = self._aggregation.with_model_dtypes(replies.to_record(parameters))
+            parameters = None if model is None else to_parameters(model)
+        return parameters, metrics
+
+    def _serve_evaluate(
+        self, method: Callable[..., Any], server_round: int, results: _Results, failures: Any
+    ) -> Any:
+        if not (self._cohort and self._cohort.members):
+            return method(server_round, results, failures)
+        with self._metrics_served(Phase.EVALUATE, results) as members:
+            if (loss := replies.mean_loss(self._cohort, [res for _, res in members])) is None:
+                return None, {}
+            return method(
+                server_round,
+                [(p, EvaluateRes(OK, loss, res.num_examples, {})) for p, res in members],
+                failures,
+            )
+
+    @contextmanager
+    def _metrics_served(
+        self, phase: Phase, results: Sequence[tuple[ClientProxy, Any]]
+    ) -> Iterator[_Results]:
+        """Yield the members' results, while Flower gets true ones from its metrics function."""
+        cohort, core = self._cohort, self._run.needs.core
+        assert cohort is not None
+        cohort.require_whole([(proxy.node_id, res.num_examples) for proxy, res in results])
+        order = {peer.node_id: index for index, peer in enumerate(cohort.members)}
+        members = sorted(results, key=lambda result: order[result[0].node_id])
+        function = replies.user_function(core, phase, [res.metrics for _, res in members])
+        metrics = cohort.results(function) if function else {}
+        with replaced(core, {FUNCTIONS[phase]: lambda _: metrics} if function else {}):
+            yield members
+
+
+def _failures(cohort: Cohort) -> list[Any]:
+    return [TrainingError(why) for why in cohort.failures.values()]

@@ -1,131 +1,295 @@
-"""A strategy of Flower's Message API, behind the `Inner` interface."""
+"""The seam with a strategy of Flower's Message API.
+
+The strategy's own ``start`` runs on a Grid of ours, whose ``send_and_receive`` plays one phase.
+Flower's sampling and aggregation are met from below, so that subclasses run as they are.
+"""
 
 import copy
-import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Result, Strategy
 
 from flower_ppfl.core.protocol.messages import Phase
-from flower_ppfl.core.protocol.outcome import Arrays, Metrics
-from flower_ppfl.core.protocol.server.rounds import Tally, Task
-from flower_ppfl.errors import TrainingError
-from flower_ppfl.flower_records import to_arrays, to_record
+from flower_ppfl.core.protocol.server.collection import Task
+from flower_ppfl.errors import ConfigError, TrainingError
+from flower_ppfl.flower_internals import is_flowers
+from flower_ppfl.flower_records import records_of
 from flower_ppfl.logs import logger
-from flower_ppfl.strategies.compatibility import Needs
-from flower_ppfl.strategies.inner import Nodes, altered_model
+from flower_ppfl.strategies import hidden
+from flower_ppfl.strategies.aggregation import Aggregation
+from flower_ppfl.strategies.cohort import Cohort
+from flower_ppfl.strategies.compatibility import has_flowers_own
+from flower_ppfl.strategies.global_model import altered_model
+from flower_ppfl.strategies.interception import before_flower, replaced
+from flower_ppfl.strategies.message_replies import (
+    FUNCTIONS,
+    content_of,
+    default_results,
+    user_function,
+    weight_of,
+)
+from flower_ppfl.strategies.phase_grid import PhaseGrid
+from flower_ppfl.strategies.run import Run
+from flower_ppfl.strategies.tasks import task_of
 
-EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
-
-# More calls than this within one sampling mean that the strategy is waiting for nodes.
-_POLLS = 10
+_Aggregated = tuple[ArrayRecord | None, MetricRecord | None]
 
 
-@dataclass
-class MessageApiStrategy:
-    strategy: Strategy
-    needs: Needs
-    grid: Grid
-    patience: float
-    configs: dict[Phase, ConfigRecord]
-    evaluate_fn: EvaluateFn | None
-    result: Result = field(default_factory=Result)
-    weight_key: str = field(init=False)
+class Seam:
+    def __init__(self, run: Run, grid: Grid, weight_key: str) -> None:
+        self._run, self._weight_key, needs = run, weight_key, run.needs
+        self.grid = PhaseGrid(grid, self._nodes, self._play)
+        self._defers = (
+            has_flowers_own(needs.layers[:1], "start")
+            and has_flowers_own(needs.layers, "aggregate_evaluate")
+            and is_flowers(getattr(needs.core, FUNCTIONS[Phase.EVALUATE], None))
+        )
+        self._phase = Phase.TRAIN
+        self.configured = 0
+        """The last round that the strategy's loop asked to configure."""
+        self._cohorts: dict[Phase, Cohort | None] = dict.fromkeys(FUNCTIONS)
+        self._aggregation: Aggregation | None = None
+        self._requests: dict[int, Message] = {}
+        self.late_results: dict[int, MetricRecord] = {}
 
-    def __post_init__(self) -> None:
-        self.weight_key = getattr(self.needs.core, "weighted_by_key", "num-examples")
+    @property
+    def catching_up(self) -> bool:
+        """Whether the loop of a resumed run is still in the finished rounds."""
+        return self.configured < self._run.first_round and self._run.first_round > 1
 
-    def configure(
-        self, phase: Phase, server_round: int, model: ArrayRecord, nodes: Nodes
-    ) -> dict[int, Task]:
-        method = f"configure_{phase}"
-        grid = _TrainersOnly(self.grid, nodes, self.patience)
-        tasks = {}
-        for message in getattr(self.strategy, method)(
-            server_round, model, self.configs[phase], grid
-        ):
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        needs = self._run.needs
+        with ExitStack() as stack:
+            if needs.averages:
+                hooks: dict[str, Callable[..., Any]] = {
+                    "configure_train": partial(self._sample, Phase.TRAIN),
+                    "configure_evaluate": partial(self._sample, Phase.EVALUATE),
+                    "aggregate_train": self._serve_train,
+                    "aggregate_evaluate": self._serve_evaluate,
+                }
+                stack.enter_context(before_flower(needs.core, hooks))
+            if needs.noising:
+                stack.enter_context(
+                    before_flower(needs.noising, {"aggregate_train": self._serve_noise})
+                )
+            outer = needs.layers[0]
+            wrappers = {
+                "configure_train": partial(self._configure, Phase.TRAIN, outer.configure_train),
+                "configure_evaluate": partial(
+                    self._configure, Phase.EVALUATE, outer.configure_evaluate
+                ),
+                "aggregate_train": partial(self._aggregate_train, outer.aggregate_train),
+            }
+            stack.enter_context(replaced(outer, wrappers))
+            yield
+
+    # What the strategy's loop calls.
+
+    def _nodes(self) -> list[int]:
+        return self._run.nodes(self._phase)
+
+    def _play(self, phase: Phase, messages: Sequence[Message]) -> list[Message]:
+        run = self._run
+        if self.catching_up:
+            raise cannot_resume(run.needs.layers[0])
+        tasks = self._tasks(phase, messages)
+        if phase is Phase.TRAIN:
+            self._cohorts[phase] = self._aggregation = None  # They hold the last mean.
+            cohort: Cohort | None = run.train(self.configured, tasks)
+        else:
+            cohort = run.evaluate(tasks, defer=self._defers)
+        self.take_late_evaluations()
+        self._requests = {message.metadata.dst_node_id: message for message in messages}
+        try:
+            return self._replies(phase, cohort)
+        finally:
+            self._requests = {}
+
+    def take_late_evaluations(self) -> None:
+        late = self._run.late_evaluations
+        while late:
+            number, replies = (
+                late[0].collection.job.round,
+                self._replies(Phase.EVALUATE, late.pop(0)),
+            )
+            if (
+                metrics := self._run.needs.layers[0].aggregate_evaluate(number, replies)
+            ) is not None:
+                logger.info(
+                    "\t└──> Aggregated MetricRecord of round %d's evaluation: %s", number, metrics
+                )
+                self.late_results[number] = metrics
+
+    def _configure(
+        self, phase: Phase, method: Callable[..., Any], server_round: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._phase, self._cohorts[phase] = phase, None
+        if phase is Phase.TRAIN:
+            self.configured = server_round
+        if self.catching_up or (phase is Phase.EVALUATE and self._run.session.failing):
+            return []
+        try:
+            return method(server_round, *args, **kwargs)
+        except TrainingError as error:
+            if phase is Phase.TRAIN:
+                raise
+            logger.warning("Round %d has no federated evaluation: %s", server_round, error)
+            return []
+
+    def _aggregate_train(
+        self, method: Callable[..., _Aggregated], *args: Any, **kwargs: Any
+    ) -> _Aggregated:
+        if self.catching_up:
+            return None, None
+        arrays, metrics = method(*args, **kwargs)
+        if aggregation := self._aggregation:
+            arrays = aggregation.conclude(arrays)
+            self._cohorts[Phase.TRAIN] = self._aggregation = None
+        return arrays, metrics
+
+    # What stands before Flower's own methods.
+
+    def _sample(
+        self,
+        phase: Phase,
+        method: Callable[..., Any],
+        server_round: int,
+        arrays: ArrayRecord,
+        config: ConfigRecord,
+        grid: Grid,
+    ) -> list[Message]:
+        messages = list(method(server_round, arrays, config, grid))
+        if grid is not self.grid or not messages:
+            return messages
+        first, sampled = messages[0], [message.metadata.dst_node_id for message in messages]
+        if any(m.content is not first.content for m in messages):  # A subclass wrote them.
+            return messages
+        return [
+            Message(first.content, node_id, first.metadata.message_type)
+            for node_id in self._run.redraw(phase, sampled)
+        ]
+
+    def _serve_train(
+        self, method: Callable[..., _Aggregated], server_round: int, replies: Iterable[Message]
+    ) -> _Aggregated:
+        replies, aggregation = list(replies), self._aggregation
+        if not aggregation:
+            return method(server_round, replies)
+        with self._metrics_served(Phase.TRAIN, replies) as members:
+            given = [next(iter(records_of(m.content, ArrayRecord).values()), None) for m in members]
+            inner = [
+                self._bare(m, arrays)
+                for m, arrays in zip(members, aggregation.for_flower(given), strict=True)
+            ]
+            arrays, metrics = method(server_round, inner + [m for m in replies if m.has_error()])
+        return aggregation.from_flower(arrays), metrics
+
+    def _serve_noise(
+        self, method: Callable[..., _Aggregated], server_round: int, replies: Iterable[Message]
+    ) -> _Aggregated:
+        arrays, metrics = method(server_round, replies)
+        return self._aggregation.with_model_dtypes(arrays) if self._aggregation else arrays, metrics
+
+    def _serve_evaluate(
+        self, method: Callable[..., Any], server_round: int, replies: Iterable[Message]
+    ) -> Any:
+        replies, cohort = list(replies), self._cohorts[Phase.EVALUATE]
+        if not (cohort and cohort.members):
+            return method(server_round, replies)
+        with self._metrics_served(Phase.EVALUATE, replies) as members:
+            return method(
+                server_round,
+                [self._bare(m, None) for m in members] + [m for m in replies if m.has_error()],
+            )
+
+    @contextmanager
+    def _metrics_served(self, phase: Phase, replies: list[Message]) -> Iterator[list[Message]]:
+        """Yield the members' replies, while Flower gets true results from its metrics function."""
+        cohort, core = self._cohorts[phase], self._run.needs.core
+        assert cohort is not None
+        members = [reply for reply in replies if not reply.has_error()]
+        cohort.require_whole(
+            [(m.metadata.src_node_id, weight_of(m.content, self._weight_key)) for m in members]
+        )
+        order = {peer.node_id: index for index, peer in enumerate(cohort.members)}
+        members.sort(key=lambda reply: order[reply.metadata.src_node_id])
+        contents = [reply.content for reply in members]
+        function = user_function(core, phase, contents, self._weight_key)
+        results = (
+            cohort.results(function)
+            if function
+            else default_results(cohort, contents, self._weight_key)
+        )
+        with replaced(core, {FUNCTIONS[phase]: lambda *_: MetricRecord(results)}):
+            yield members
+
+    def _bare(self, reply: Message, arrays: ArrayRecord | None) -> Message:
+        """Return a reply with nothing hidden in it, for Flower's own code."""
+        bare, weight = copy.copy(reply), weight_of(reply.content, self._weight_key)
+        bare.content = RecordDict({"metrics": MetricRecord({self._weight_key: weight})})
+        if arrays is not None:
+            bare.content["arrays"] = arrays
+        return bare
+
+    # Between messages and the session.
+
+    def _tasks(self, phase: Phase, messages: Sequence[Message]) -> dict[int, Task]:
+        tasks: dict[int, Task] = {}
+        models: list[Any] = []
+        key = getattr(self._run.needs.core, "arrayrecord_key", "arrays")
+        for message in messages:
             records = dict(message.content)
-            names = [name for name, record in records.items() if record is model or record == model]
-            if len(names) != 1 or message.metadata.dst_node_id in tasks:
-                raise altered_model(self.strategy, method)
-            del records[names[0]]
+            name = _model_name(records_of(message.content, ArrayRecord), key)
+            model = records.pop(name, None) if name else ArrayRecord()
+            if not models or (model is not models[0] and model != models[0]):
+                models.append(model)
             carrier = copy.copy(message)
             carrier.content = RecordDict(records)
-            tasks[message.metadata.dst_node_id] = Task(carrier, names[0])
+            tasks[message.metadata.dst_node_id] = task_of(carrier, name)
+        if len(models) > 1 or len(tasks) < len(messages):
+            raise altered_model()
+        self._run.models.sent(models[0], phase)
         return tasks
 
-    def aggregate_train(self, server_round: int, tally: Tally, mean: Arrays) -> Arrays | None:
-        replies = self._replies(Phase.TRAIN, tally, to_record(mean))
-        arrays, metrics = self.strategy.aggregate_train(server_round, replies)
-        _report(self.result.train_metrics_clientapp, server_round, metrics)
-        return None if arrays is None else to_arrays(arrays)
-
-    def aggregate_evaluate(self, server_round: int, tally: Tally) -> None:
-        replies = self._replies(Phase.EVALUATE, tally, None)
-        metrics = self.strategy.aggregate_evaluate(server_round, replies)
-        _report(self.result.evaluate_metrics_clientapp, server_round, metrics)
-
-    def evaluate_centrally(self, server_round: int, model: ArrayRecord) -> Metrics:
-        metrics = self.evaluate_fn(server_round, model) if self.evaluate_fn else None
-        _report(self.result.evaluate_metrics_serverapp, server_round, metrics, "Global evaluation")
-        return cast(Metrics, dict(metrics or {}))
-
-    def _replies(self, phase: Phase, tally: Tally, mean: ArrayRecord | None) -> list[Message]:
-        """Each member seems to have sent the means, so any weighted mean over them is right."""
+    def _replies(self, phase: Phase, cohort: Cohort | None) -> list[Message]:
+        self._cohorts[phase] = cohort
+        if cohort is None:
+            return []
+        run, arrays = self._run, ArrayRecord()
+        if phase is Phase.TRAIN and cohort.members:
+            self._aggregation = Aggregation(run, cohort)
+            arrays = self._aggregation.in_reply
 
         def request(node_id: int) -> Message:
-            return Message(RecordDict(), node_id, phase.value)
+            return self._requests.get(node_id) or Message(RecordDict(), node_id, phase.value)
 
-        replies = []
-        for node_id, weight in tally.weights.items():
-            metrics: dict[str, Any] = copy.deepcopy(dict(tally.metrics))
-            metrics[self.weight_key] = int(weight) if weight.is_integer() else weight
-            content = RecordDict({"metrics": MetricRecord(metrics)})
-            if mean is not None:
-                name = getattr(self.needs.core, "arrayrecord_key", "arrays")
-                content[name] = ArrayRecord(dict(mean))
-            replies.append(Message(content, reply_to=request(node_id)))
+        means = cohort.means if run.options.needs_only_mean else {}
+        replies = [
+            Message(content_of(outlines, arrays), reply_to=request(peer.node_id))
+            for peer, outlines in zip(cohort.members, cohort.outlines(means), strict=True)
+        ]
         return replies + [
-            Message(Error(0, failure.cause.value), reply_to=request(peer.node_id))
-            for peer, failure in tally.dropped.items()
+            Message(Error(0, why), reply_to=request(peer.node_id))
+            for peer, why in cohort.failures.items()
         ]
 
 
-def _report(
-    history: dict[int, MetricRecord],
-    server_round: int,
-    metrics: MetricRecord | None,
-    title: str = "Aggregated MetricRecord",
-) -> None:
-    if metrics is not None:
-        history[server_round] = metrics
-        logger.info("\t└──> %s: %s", title, metrics)
+def cannot_resume(strategy: object) -> ConfigError:
+    return ConfigError(
+        f"The loop in {type(strategy).__name__}.start cannot be resumed. It must call "
+        "configure_train for each round, and go on through the finished rounds, in which there are "
+        "no messages and no results. Change it so, or drop resume."
+    )
 
 
-class _TrainersOnly:
-    """A Grid that shows the wrapped strategy only the nodes that can train."""
-
-    def __init__(self, grid: Grid, nodes: Nodes, patience: float) -> None:
-        self._grid, self._nodes, self._patience = grid, nodes, patience
-        self._polls: list[float] = []
-
-    def get_node_ids(self) -> list[int]:
-        node_ids = self._nodes(0)
-        self._polls.append(time.time())
-        if len(self._polls) > _POLLS and self._polls[-1] - self._polls[_POLLS] > self._patience:
-            raise TrainingError(
-                f"The wrapped strategy keeps waiting for more than the {len(node_ids)} training "
-                "nodes that there are. Add nodes, or have it sample fewer."
-            )
-        return node_ids
-
-    def get_nodes(self) -> Iterable[Any]:
-        node_ids = set(self.get_node_ids())
-        return [node for node in self._grid.get_nodes() if node.node_id in node_ids]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._grid, name)
+def _model_name(records: Mapping[str, ArrayRecord], usual: str) -> str:
+    names = [name for name, record in records.items() if hidden.source_of(record)]
+    names = names or ([usual] if usual in records else list(records))
+    if len(names) > 1:
+        raise altered_model()
+    return names[0] if names else ""

@@ -3,19 +3,23 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import TypedDict
 
 from flower_ppfl.core.ciphers.cipher import choose_cipher
-from flower_ppfl.core.ciphers.encoding import MAX_NODES
-from flower_ppfl.core.ciphers.keys import require_key_bits
-from flower_ppfl.core.protocol.incentives import Incentives
+from flower_ppfl.core.ciphers.paillier.keys import require_key_bits
+from flower_ppfl.core.ciphers.sizing import MAX_NODES
 from flower_ppfl.core.protocol.messages import Reveal
 from flower_ppfl.core.protocol.node.policy import SMALLEST_COHORT
+from flower_ppfl.core.protocol.server.session import Settings
+from flower_ppfl.core.state.names import NodeNames
 from flower_ppfl.errors import ConfigError
+from flower_ppfl.flower_internals import MESSAGE_TTL_SECONDS
+from flower_ppfl.logs import logger
+from flower_ppfl.strategies.incentives import Incentives
 
 
-@dataclass(frozen=True)
-class Options:
-    """See `BlindedPaillierStrategy`."""
+class Keywords(TypedDict, total=False):
+    """`Options`, as keyword arguments."""
 
     reveal: str
     min_cohort: int
@@ -25,6 +29,24 @@ class Options:
     resume: bool | str
     needs_only_mean: bool
     patience: float
+    max_change: float | None
+    fixed_groups: bool
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `BlindedPaillierStrategy`."""
+
+    reveal: str = "never"
+    min_cohort: int = 3
+    cipher: str = "auto"
+    key_bits: int = 3072
+    incentives: Incentives | None = None
+    resume: bool | str = False
+    needs_only_mean: bool = False
+    patience: float = 180
+    max_change: float | None = None
+    fixed_groups: bool = True
 
     def __post_init__(self) -> None:
         if self.reveal not in list(Reveal):
@@ -39,8 +61,12 @@ class Options:
             )
         choose_cipher(self.cipher, 1)
         require_key_bits(self.key_bits)
-        if not (isinstance(self.patience, Real) and 0 < float(self.patience) < math.inf):
-            raise ConfigError(f"patience is {self.patience!r}. Give a positive number of seconds.")
+        _require_positive("patience", self.patience, "of seconds")
+        if self.max_change is not None:
+            _require_positive("max_change", self.max_change, "for the L2 norm, or None")
+        for name in ("needs_only_mean", "fixed_groups"):
+            if not isinstance(getattr(self, name), bool):
+                raise ConfigError(f"{name} is {getattr(self, name)!r}. Give True or False.")
         if not isinstance(self.resume, bool | str):
             raise ConfigError(f"resume is {self.resume!r}. Give True, False or a training's id.")
         methods = ("selected", "finished", "close")
@@ -63,8 +89,47 @@ class Options:
             Reveal.FINAL: "the final model only",
             Reveal.EVERY_ROUND: "the global model of every round",
         }[Reveal(self.reveal)]
+        if self.min_cohort > SMALLEST_COHORT:
+            secrecy = (
+                "A node's update stays hidden unless every blinder, or all the other members of "
+                "its cohort, work against it."
+            )
+        else:
+            secrecy = "In a cohort of two, each node can work out the other's update from the mean."
         return [
-            f"The server reads each node's weight, the mean of the metrics, and {model}.",
+            f"The server reads each node's weight, one total of each metric, and {model}.",
             f"Nodes read the global model, a mean over at least {self.min_cohort} of them.",
-            "Nobody reads a node's update, unless every blinder helps the server.",
+            secrecy,
         ]
+
+    def log_who_reads_what(self, *, evaluates_centrally: bool) -> None:
+        logger.info("Under blinded Paillier encryption:")
+        for line in self.who_reads_what():
+            logger.info("\t├── %s", line)
+        if evaluates_centrally and self.reveal == Reveal.FINAL:
+            logger.info(
+                "\t├── evaluate_fn is called for the first and the last model only, and skipped in "
+                'between. For every round, pass reveal="every-round".'
+            )
+
+    def settings(self, run_id: int, timeout: float | None, *, summing: bool = False) -> Settings:
+        if timeout is not None and not timeout > 0:
+            raise ConfigError(f"timeout is {timeout!r}. Give a positive number of seconds.")
+        return Settings(
+            run_id=run_id,
+            reveal=Reveal(self.reveal),
+            min_cohort=int(self.min_cohort),
+            cipher=self.cipher,
+            key_bits=int(self.key_bits),
+            patience=self.patience,
+            timeout=min(timeout or MESSAGE_TTL_SECONDS, MESSAGE_TTL_SECONDS),
+            max_change=self.max_change and float(self.max_change),
+            summing=summing,
+            wants_attachments=self.incentives is not None,
+            name_of=NodeNames(),
+        )
+
+
+def _require_positive(name: str, value: object, unit: str) -> None:
+    if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+        raise ConfigError(f"{name} is {value!r}. Give a positive number {unit}.")

@@ -8,9 +8,9 @@ from decimal import Decimal
 
 from flower_ppfl.chain.accounts import SIGNATURE_BYTES, address_bytes
 from flower_ppfl.chain.claims import Claim, Offer
-from flower_ppfl.core.protocol.incentives import Contribution, Participant
 from flower_ppfl.errors import ConfigError, MalformedError
 from flower_ppfl.logs import logger
+from flower_ppfl.strategies.incentives import Contribution, Participant
 
 try:
     from flower_ppfl.chain.background import BackgroundRelay

@@ -1,260 +1,275 @@
-"""A run, round by round. The strategy and the workflow both drive this."""
+"""What both of Flower's APIs put around a `Session`: sampling, rewards, the journal and the log."""
 
-import os
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-from flwr.app import DEFAULT_TTL, ArrayRecord
+from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
-from flower_ppfl.core.ciphers.cipher import choose_cipher, make_cipher
-from flower_ppfl.core.ciphers.encoding import MAX_NODES
-from flower_ppfl.core.protocol.messages import Phase, Reason, Reveal, Terms
-from flower_ppfl.core.protocol.models import GlobalModel, layout_digest
-from flower_ppfl.core.protocol.outcome import Arrays
-from flower_ppfl.core.protocol.server.directory import Directory
-from flower_ppfl.core.protocol.server.ending import Ending, NotDisclosed
-from flower_ppfl.core.protocol.server.enrolment import Enrolment
-from flower_ppfl.core.protocol.server.lineage import Lineage, Snapshot
-from flower_ppfl.core.protocol.server.link import Link
-from flower_ppfl.core.protocol.server.rewarder import Rewarder, contributions
-from flower_ppfl.core.protocol.server.rounds import Collector, Plan, RoundFailed, Tally
-from flower_ppfl.errors import ConfigError, DataError, TrainingError
-from flower_ppfl.flower_records import to_record
+from flower_ppfl import quality
+from flower_ppfl.core.ciphers.sizing import MAX_NODES
+from flower_ppfl.core.protocol.messages import Phase, Reveal
+from flower_ppfl.core.protocol.outcome import Metrics
+from flower_ppfl.core.protocol.server.collection import Collection, Job, Task
+from flower_ppfl.core.protocol.server.enrolment import NoHandler
+from flower_ppfl.core.protocol.server.session import Session
+from flower_ppfl.errors import ConfigError, PpflError, TrainingError
+from flower_ppfl.flower_records import view_arrays
 from flower_ppfl.logs import logger
-from flower_ppfl.strategies.courier import GridCourier
-from flower_ppfl.strategies.encrypted import EncryptedModel
-from flower_ppfl.strategies.inner import Inner, conformed, widened
-from flower_ppfl.strategies.journal_keeper import JournalKeeper
+from flower_ppfl.strategies.cohort import Cohort
+from flower_ppfl.strategies.compatibility import Needs
+from flower_ppfl.strategies.global_model import ModelExchange
+from flower_ppfl.strategies.incentives import GuardedHook
+from flower_ppfl.strategies.journal import JournalWriter
+from flower_ppfl.strategies.metrics_function import Function
 from flower_ppfl.strategies.options import Options
-from flower_ppfl.strategies.training import Training, open_training, training_id
+from flower_ppfl.strategies.training import open_training
+from flower_ppfl.strategies.transport import GridTransport
+
+# More calls than this in a row mean that the strategy is waiting for nodes.
+_POLLS = 10
 
 
-@contextmanager
-def open_run(
-    options: Options, inner: Inner, grid: Grid, initial: Arrays, timeout: float | None
-) -> Iterator["Run"]:
-    if timeout is not None and not timeout > 0:
-        raise ConfigError(f"timeout is {timeout!r}. Give a positive number of seconds.")
-    training = open_training(initial, grid.run.fab_id, options.resume)
-    run = Run(options, inner, grid, training, min(timeout or DEFAULT_TTL, DEFAULT_TTL))
-    try:
-        yield run
-    except BaseException:
-        run.close("failed")
-        raise
-    run.close("finished")
+@dataclass(frozen=True)
+class Api:
+    """How one of Flower's APIs has its replies."""
+
+    weight_key: str
+    metric_name: Callable[[str, str], str]
+    metrics_function: Callable[[Cohort], Function | None]
+    """Gives the user's own function for the cohort's phase, if there is one."""
 
 
 class Run:
     def __init__(
-        self, options: Options, inner: Inner, grid: Grid, training: Training, timeout: float
+        self,
+        options: Options,
+        needs: Needs,
+        api: Api,
+        grid: Grid,
+        initial: ArrayRecord,
+        num_rounds: int,
+        timeout: float | None,
     ) -> None:
-        self._options, self._inner, self._training = options, inner, training
-        self._layout = layout = training.good.model.header.layout
-        self._terms = terms = Terms(
-            session=os.urandom(16),
-            run_id=grid.run.run_id,
-            reveal=Reveal(options.reveal),
-            min_cohort=int(options.min_cohort),
-            cipher=choose_cipher(options.cipher, layout.size),
-            key_bits=training.public_key.bits if training.public_key else int(options.key_bits),
-            parameters=layout.size,
-            layout=layout_digest(layout),
-        )
-        self._journal = JournalKeeper(terms, options.who_reads_what())
-        courier = GridCourier(grid, layout.size)
-        self._link = Link(courier, terms, training.public_key, self._journal.note_step)
-        self._directory = Directory(self._link, options.patience, options.incentives is not None)
-        self._enrolment = Enrolment(self._link, self._directory, options.patience)
-        self._lineage = Lineage(training.good, training.candidate, self._judged, self._checkpoint)
-        self._collector = Collector(
-            self._link, self._directory, self._enrolment, self._lineage, timeout, options.patience
-        )
-        self._ending = Ending(self._collector)
-        self._rewarder = Rewarder(options.incentives, self._directory)
-        self.first_round = self._lineage.newest.round + 1
-        self._last_failure: str | None = None
-        self._final: GlobalModel | None = None
+        self.options, self.needs, self._api, self.num_rounds = options, needs, api, num_rounds
+        self._settings = options.settings(grid.run.run_id, timeout)
+        training, self._store = open_training(view_arrays(initial), grid.run.fab_id, options.resume)
+        self._transport = GridTransport(grid, training.newest.model.layout.size)
+        self.session = Session(self._settings, self._transport, training, self._store)
+        self.models = ModelExchange(self.session, num_rounds, initial)
+        self._journal = JournalWriter(self.session, options.who_reads_what())
+        self._hook = GuardedHook(options.incentives)
+        self.resumed = training.key is not None
+        self.first_round = training.newest.round + 1
+        self.round = training.newest.round
+        """The last round that was played."""
+        self._enrolled = False
+        self._polls: list[float] = []
+        self._drawn: set[int] = set()
+        self._warned: set[str] = set()
+        self._deferred: Cohort | None = None
+        self._evaluated: tuple[frozenset[bytes], Cohort] | None = None
+        self.late_evaluations: list[Cohort] = []
+        """Deferred evaluations that are now done. The API's side takes them from here."""
 
-    @property
-    def model(self) -> ArrayRecord:
-        """The global model, or a stand-in where the server cannot read it."""
-        model = self._final or self._lineage.newest.model
-        return EncryptedModel(self._layout) if model.encrypted else to_record(model.plain_arrays())
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Enrol the nodes, and however the block ends, end the session."""
+        status, wait = "failed", True
+        try:
+            try:
+                self._enrol()
+            except NoHandler:
+                if not self.session.hidden and self.session.training.newest.model.aggregate:
+                    raise
+                logger.info("No node handles plain train messages. Trying the strategy's own type.")
+            yield
+            status = "finished"
+        except BaseException as error:
+            wait = isinstance(error, Exception)
+            raise
+        finally:
+            self._close(status, wait)
 
-    def enrol(self, num_rounds: int) -> None:
-        """Bring the nodes in, so that whatever cannot work is refused before any training."""
-        needs, terms = self._inner.needs, self._terms
-        fewest = max(terms.min_cohort, *map(needs.fewest_nodes, Phase))
-        will_train = self.first_round <= num_rounds
-        self._enrolment.prepare(fewest if will_train else 1)
-        if will_train and any(peer.introduction.key_closed for peer in self._directory.online):
+    def nodes(self, phase: Phase, at_least: int = 0) -> list[int]:
+        """Return the nodes that can work, once there are as many as the strategy waits for."""
+        if not self._enrolled:
+            node_ids = sorted(self._transport.node_ids())
+        else:
+            needed = max(at_least, self.needs.fewest_nodes(phase))
+            node_ids = [peer.node_id for peer in self.session.trainers(needed)]
+        self._polls.append(self._transport.now())
+        if (
+            len(self._polls) > _POLLS
+            and self._polls[-1] - self._polls[_POLLS] > self.options.patience
+        ):
             raise TrainingError(
-                f"This training cannot go on: {Reason.CLOSED.value}. Drop resume, and start a "
-                "new one from the revealed model."
+                f"The wrapped strategy keeps waiting for more than the {len(node_ids)} training "
+                "nodes that there are. Add nodes, or have it sample fewer."
             )
-        assert self._link.public_key is not None
-        cipher = make_cipher(terms.cipher, self._layout, self._link.public_key)
-        logger.info(
-            "Training %s: %d nodes, blinded by %s.",
-            training_id(self._link.public_key),
-            len(self._enrolment.trainers),
-            " and ".join(map(str, self._enrolment.blinders)),
-        )
-        logger.info("Cipher: %s", cipher.summary())
-        if self.first_round > 1 and needs.optimises:
-            logger.warning("The server optimiser's momentum starts again from zero.")
-        if terms.reveal is Reveal.EVERY_ROUND and self._lineage.newest.model.encrypted:
-            self._verify_everywhere()
-            self._lineage.settle(Snapshot(self._lineage.newest.round, self._reveal_newest()))
+        return node_ids
 
-    def play(self, number: int) -> None:
-        self._directory.round = number
+    def redraw(self, phase: Phase, sampled: list[int]) -> list[int]:
+        """Return the nodes to use in place of those that Flower sampled."""
+        if not self._enrolled or not sampled:
+            return sampled
+        exact = phase is Phase.TRAIN and self.needs.exact_cohort
+        peers = self.session.sample(len(sampled), in_groups=self.options.fixed_groups and not exact)
+        self._drawn = {peer.node_id for peer in peers}
+        return [peer.node_id for peer in peers]
+
+    def train(self, number: int, tasks: Mapping[int, Task]) -> Cohort:
+        self._begin(Phase.TRAIN, tasks)
+        self.round = number = max(number, self.round + 1)
         self._journal.begin_round(number)
-        try:
-            self._train(number)
-        except RoundFailed as failure:
-            self._journal.note_tally(Phase.TRAIN, failure.tally)
-            self._fail(number, _explained(failure))
-            self._rewarder.finished(self._terms.run_id, number, ())
-        try:
-            if tally := self._collect(Phase.EVALUATE, number):
-                self._journal.note_tally(Phase.EVALUATE, tally)
-                self._inner.aggregate_evaluate(number, tally)
-        except (RoundFailed, TrainingError) as failure:
-            logger.warning("Round %d has no federated evaluation: %s", number, _explained(failure))
-        if self._terms.reveal is Reveal.EVERY_ROUND:
-            self.evaluate_centrally(number)
-        self._save_journal("running")
+        selected = [peer for peer in self.session.enrolment.trainers if peer.node_id in tasks]
+        offer = self._hook.offer(self._settings.run_id, number, selected)
+        collection = self.session.train(
+            Job(number, tasks, self._api.weight_key, self._settings.timeout, offer)
+        )
+        collection.problem = collection.problem or self.needs.objection(collection.weights.values())
+        self._journal.note_cohort(collection)
+        self._report_verdicts()
+        cohort = self._unblind(self._cohort(collection))
+        self._journal.write()
+        return cohort
 
-    def evaluate_centrally(self, number: int) -> None:
-        self._journal.note_metrics("server", self._inner.evaluate_centrally(number, self.model))
+    def evaluate(self, tasks: Mapping[int, Task], *, defer: bool) -> Cohort | None:
+        """Return None if there is no evaluation, or none yet."""
+        try:
+            self._begin(Phase.EVALUATE, tasks)
+        except TrainingError as error:
+            logger.warning("Round %d has no federated evaluation: %s", self.round, error)
+            return None
+        # No work follows the last round's.
+        defer = defer and self.round < self.num_rounds
+        job = Job(self.round, tasks, self._api.weight_key, self._settings.timeout)
+        collection = self.session.evaluate(job, defer=defer)
+        self._report_verdicts()
+        configs = frozenset(task.config_apart_from_round for task in tasks.values())
+        if collection is None:
+            if self._evaluated and self._evaluated[0] == configs and not self.session.failing:
+                return self._evaluated[1]
+            if not self.session.failing:
+                logger.warning(
+                    "Not evaluating a model again, as two cohorts could single a node out."
+                )
+            return None
+        cohort = self._cohort(collection)
+        self._evaluated = configs, cohort
+        if defer:
+            self._deferred = cohort
+            return None
+        return self._unblind(cohort)
 
-    def finish(self, num_rounds: int) -> None:
-        """Have the nodes verify and save the last model, and reveal it if ``reveal`` says so."""
-        if self._lineage.newest.round:
-            self._verify_everywhere()
-        if self._last_failure and self._lineage.good.round < self.first_round:
-            raise TrainingError(
-                f"No round succeeded. The last failed because {self._last_failure}."
+    def note_central(self, number: int, metrics: Metrics) -> None:
+        self._journal.note_metrics(number, "server", metrics)
+
+    def finish(self) -> None:
+        self.models.ended = True
+        if not self._enrolled:
+            self._enrol()
+        self.session.finish()
+        self._report_verdicts()
+        self.session.save()
+        if self.session.terms.reveal is Reveal.NEVER and self.session.training.good.round:
+            logger.info(
+                "The nodes that took part have the final model: see flower_ppfl.load_model."
             )
-        self._rewarder.deliver_receipts(self._options.patience)
-        if not self._lineage.good.round:
-            return
-        if self._terms.reveal is Reveal.FINAL:
-            self._final = self._reveal_newest()
-            self.evaluate_centrally(num_rounds)
-        elif self._terms.reveal is Reveal.NEVER:
-            logger.info("Each node has the final model: flower_ppfl.load_model() loads it there.")
-        self._checkpoint(finished=True)
 
-    def close(self, status: str) -> None:
+    def _enrol(self) -> None:
+        will_train = self.first_round <= self.num_rounds
+        fewest = max(self.needs.fewest_nodes(Phase.TRAIN), self.needs.fewest_nodes(Phase.EVALUATE))
+        self.session.enrol(fewest, will_train=will_train)
+        self._enrolled = True
+        self._report_verdicts()
+        self._journal.write()
+        if self.first_round > 1 and self.needs.optimises:
+            logger.warning("The server optimiser's momentum starts again from zero.")
+
+    def _begin(self, phase: Phase, tasks: Mapping[int, Task]) -> None:
+        self._polls.clear()
+        if not self._enrolled:
+            carrier = next(iter(tasks.values())).carrier
+            assert isinstance(carrier, Message)
+            self._transport.message_type = carrier.metadata.message_type
+            self.session.directory.refresh(needed=True)
+            self._enrol()
+            self._drawn = set(tasks)
+        min_cohort, exact = (
+            self._settings.min_cohort,
+            phase is Phase.TRAIN and self.needs.exact_cohort,
+        )
+        if not min_cohort <= len(tasks) <= MAX_NODES or (exact and exact != len(tasks)):
+            raise (ConfigError if phase is Phase.TRAIN else TrainingError)(
+                f"The wrapped strategy sampled {len(tasks)} nodes. Have it sample "
+                f"{exact or f'from {min_cohort} to {MAX_NODES}'}."
+            )
+        if set(tasks) != self._drawn:
+            trainers = self.session.trainers()
+            if len(tasks) < len(trainers) and "" not in self._warned:
+                self._warned.add("")
+                logger.warning(
+                    "The strategy picks its own nodes. From the totals of enough different "
+                    "cohorts the server can work out each node's metrics, and its update too if it "
+                    "reads the models."
+                )
+
+    def _cohort(self, collection: Collection) -> Cohort:
+        return Cohort(collection, self._api.metric_name, self._warned)
+
+    def _unblind(self, cohort: Cohort) -> Cohort:
+        function = self._api.metrics_function(cohort) if cohort.members else None
+        forms = cohort.wanted_forms(function, self.session.training.forms) if function else {}
+        self.session.unblind(cohort.collection, forms)
+        self._note_metrics(cohort)
+        self._report_verdicts()
+        return cohort
+
+    def _note_metrics(self, cohort: Cohort) -> None:
+        collection = cohort.collection
+        self._journal.note_metrics(collection.job.round, collection.phase, cohort.summary)
+        if collection.phase is Phase.EVALUATE:
+            for line in quality.describe(cohort.means):
+                logger.info("\t%s", line)
+
+    def _report_verdicts(self) -> None:
+        if self._deferred and self._deferred.collection.done:
+            self._note_metrics(self._deferred)
+            self.late_evaluations.append(self._deferred)
+            self._deferred = None
+        verdicts = self.session.training.verdicts
+        for verdict in verdicts:
+            for identity, receipt in self._hook.receipts(verdict).items():
+                self.session.attach(identity, receipt)
+            if verdict.problem:
+                self.models.failed.add(verdict.round)
+                self._journal.note_failure(verdict.round, verdict.problem)
+            else:
+                self.models.failed.discard(verdict.round)
+        verdicts.clear()
+
+    def _close(self, status: str, wait: bool) -> None:
+        training = self.session.training
         try:
-            self._rewarder.close()
-            self._save_journal(status)
-            if status == "failed" and self._link.public_key and self._lineage.newest.round:
+            self._report_verdicts()
+            try:
+                self.session.end(wait=wait)
+                self._journal.write(status)
+            except Exception as error:
+                # It must not hide the error that ended the run, or the result of one that went well.
+                level = logger.error if isinstance(error, PpflError) else logger.exception
+                level("The run could not be wound up: %s", error)
+            self._hook.close()
+            if training.key and status == "failed" and training.newest.round:
                 logger.error(
                     'The model of round %d is kept. To go on from it, pass resume="%s".',
-                    *(self._lineage.newest.round, training_id(self._link.public_key)),
+                    *(training.newest.round, training.key.id),
+                )
+            if training.key:
+                logger.info(
+                    "For a report of this run: flower-ppfl report --run %d", self._settings.run_id
                 )
         finally:
-            self._training.release()
-
-    def _train(self, number: int) -> None:
-        if (tally := self._collect(Phase.TRAIN, number)) is None:
-            return
-        assert tally.aggregate is not None
-        snapshot = Snapshot(number, tally.aggregate, contributions(tally))
-        try:
-            revealing = self._terms.reveal is Reveal.EVERY_ROUND
-            mean = self._ending.disclose(snapshot.model) if revealing else {}
-            needs = self._inner.needs
-            result = self._inner.aggregate_train(number, tally, widened(mean) if needs.mean else {})
-            if result is None:
-                raise RoundFailed("the wrapped strategy declined the cohort", tally)
-            model = conformed(result, mean, needs) if needs.mean else mean
-        except (NotDisclosed, DataError) as error:
-            raise RoundFailed(str(error).rstrip("."), tally) from None
-        self._journal.note_tally(Phase.TRAIN, tally)
-        if revealing:
-            self._rewarder.finished(self._terms.run_id, number, snapshot.cohort)
-            self._lineage.settle(Snapshot(number, GlobalModel.plain(model)))
-        else:
-            self._lineage.propose(snapshot)
-
-    def _collect(self, phase: Phase, number: int) -> Tally | None:
-        needs, min_cohort = self._inner.needs, self._terms.min_cohort
-
-        def nodes(at_least: int) -> list[int]:
-            self._enrolment.prepare(max(at_least, min_cohort, needs.fewest_nodes(phase)))
-            return [peer.node_id for peer in self._enrolment.trainers]
-
-        if not (tasks := self._inner.configure(phase, number, self.model, nodes)):
-            return None
-        training = phase is Phase.TRAIN
-        if not min_cohort <= len(tasks) <= MAX_NODES or (
-            training and needs.exact_cohort not in (None, len(tasks))
-        ):
-            raise (ConfigError if training else TrainingError)(
-                f"The wrapped strategy sampled {len(tasks)} nodes. Have it sample "
-                f"{(training and needs.exact_cohort) or f'from {min_cohort} to {MAX_NODES}'}."
-            )
-        peers = {peer.node_id: peer for peer in self._directory.online}
-        run_id = self._terms.run_id
-        plan = Plan(
-            round=number,
-            phase=phase,
-            tasks={peers[node_id]: task for node_id, task in tasks.items() if node_id in peers},
-            weight_key=self._inner.weight_key,
-            offer=lambda chosen: self._rewarder.offer(run_id, number, chosen) if training else b"",
-            objection=needs.objection if training else lambda _: None,
-        )
-        return self._collector.collect(plan)
-
-    def _verify_everywhere(self) -> None:
-        if not self._ending.save_on_nodes() and self._lineage.newest.round:
-            raise TrainingError("No node could verify and save the last model. See their logs.")
-
-    def _reveal_newest(self) -> GlobalModel:
-        model = self._lineage.newest.model
-        if not model.encrypted:
-            return model
-        closures = self._ending.close(model) if self._terms.reveal is Reveal.FINAL else ()
-        try:
-            return GlobalModel.plain(self._ending.disclose(model, closures))
-        except NotDisclosed as error:
-            raise TrainingError(f"The model stays encrypted: {error}.") from None
-
-    def _judged(self, candidate: Snapshot, passed: bool) -> None:
-        origin = candidate.model.header.origin
-        assert origin is not None
-        cohort = candidate.cohort if passed else ()
-        self._rewarder.finished(origin.attempt.terms.run_id, candidate.round, cohort)
-        if not passed:
-            self._fail(
-                candidate.round,
-                "the nodes found that its sum is not that of their uploads: the server, a blinder "
-                "or a node altered it",
-            )
-
-    def _fail(self, number: int, problem: str) -> None:
-        self._last_failure = problem
-        self._journal.note_failure(number, problem)
-        logger.error("Round %d failed, because %s. The last good model stays.", number, problem)
-
-    def _checkpoint(self, *, finished: bool = False) -> None:
-        assert self._link.public_key is not None
-        self._training.save(self._link.public_key, self._lineage, finished=finished)
-
-    def _save_journal(self, status: str) -> None:
-        if self._link.public_key:
-            self._journal.save(training_id(self._link.public_key), status)
-
-
-def _explained(failure: Exception) -> str:
-    if not isinstance(failure, RoundFailed) or not failure.tally.dropped:
-        return str(failure)
-    [(cause, count)] = Counter(f.cause for f in failure.tally.dropped.values()).most_common(1)
-    return f"{failure} ({count} left out, with the reason: {cause.value})"
+            self._store.release()

@@ -1,22 +1,26 @@
 """The strategy wrapper, for Flower's Message API."""
 
-import time
-from collections.abc import Iterable
-from typing import NoReturn
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, Unpack
 
-from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from flower_ppfl.core.protocol.incentives import Incentives
-from flower_ppfl.core.protocol.messages import Phase
-from flower_ppfl.errors import ConfigError
-from flower_ppfl.flower_records import to_arrays
+from flower_ppfl.core.protocol.messages import Phase, Reveal
+from flower_ppfl.errors import ConfigError, PpflError
 from flower_ppfl.logs import logger
-from flower_ppfl.strategies.compatibility import examine
-from flower_ppfl.strategies.message_api import EvaluateFn, MessageApiStrategy
-from flower_ppfl.strategies.options import Options
-from flower_ppfl.strategies.run import open_run
+from flower_ppfl.strategies.compatibility import examine, has_flowers_own
+from flower_ppfl.strategies.hidden import source_of
+from flower_ppfl.strategies.message_api import Seam, cannot_resume
+from flower_ppfl.strategies.message_replies import api_of
+from flower_ppfl.strategies.options import Keywords, Options
+from flower_ppfl.strategies.run import Run
+
+_EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
+_OWN = ("strategy", "_options", "_needs")
+_FLOWERS_START = inspect.signature(Strategy.start).parameters
 
 
 class BlindedPaillierStrategy(Strategy):
@@ -27,67 +31,44 @@ class BlindedPaillierStrategy(Strategy):
     Parameters
     ----------
     strategy : Strategy
-        FedAvg or FedProx; with ``reveal="every-round"`` also one that computes on the mean.
-    reveal : {"never", "final", "every-round"}
+        Its own ``start``, ``configure_*`` and ``aggregate_*`` run, unless they read what is hidden.
+        Its attributes can be read and set through this wrapper.
+    reveal : {"never", "final", "every-round"} (default: "never")
         When the server may read the global model.
-    min_cohort : int
+    min_cohort : int (default: 3)
         The fewest nodes whose updates may be unblinded together; at least 2.
-    cipher : {"auto", "paillier", "hybrid"}
-        ``"auto"`` takes Paillier up to 65,536 parameters, and the hybrid cipher above.
-    key_bits : int
+    cipher : {"auto", "paillier", "hybrid"} (default: "auto")
+        ``"auto"`` takes Paillier up to 32,768 parameters, and the hybrid cipher above.
+    key_bits : int (default: 3072)
         The size of the Paillier modulus; at least 2048.
     incentives : Incentives, optional
         Told who is selected for each round and who contributes. See `ContractRewards`.
-    resume : bool or str
+    resume : bool or str (default: False)
         True continues this app's last training if it is unfinished. A training's id, as logged,
         continues that one. ``num_rounds`` counts the rounds already done.
-    needs_only_mean : bool
-        Declares that a strategy's own ``aggregate_train`` is right when every reply holds the
-        weighted mean.
-    patience : float
+    needs_only_mean : bool (default: False)
+        Declares that the strategy's own code is right when every reply holds the weighted means.
+        An unweighted mean and FedNova are not.
+    patience : float (default: 180)
         Seconds to wait for missing nodes, and for a blinder's answer.
+    max_change : float, optional
+        The largest L2 norm by which a round may move the model's float arrays.
+    fixed_groups : bool (default: True)
+        Whether Flower's sampling is replaced by drawing fixed groups of nodes.
     """
 
-    def __init__(
-        self,
-        strategy: Strategy,
-        *,
-        reveal: str = "never",
-        min_cohort: int = 3,
-        cipher: str = "auto",
-        key_bits: int = 3072,
-        incentives: Incentives | None = None,
-        resume: bool | str = False,
-        needs_only_mean: bool = False,
-        patience: float = 180,
-    ) -> None:
+    def __init__(self, strategy: Strategy, **options: Unpack[Keywords]) -> None:
         if not isinstance(strategy, Strategy):
             raise ConfigError(
                 "Wrap an instance of a flwr.serverapp.strategy class, such as FedAvg(). For a "
-                "strategy from flwr.server.strategy, use BlindedPaillierWorkflow."
-            )
-        if type(strategy).start is not Strategy.start:
-            raise ConfigError(
-                f"{type(strategy).__name__} has its own start(), which would not run. Move that "
-                "logic into configure_train, or into evaluate_fn."
+                "strategy from flwr.server.strategy, use BlindedPaillierServerApp."
             )
         self.strategy = strategy
-        self._options = Options(
-            reveal, min_cohort, cipher, key_bits, incentives, resume, needs_only_mean, patience
-        )
+        self._options = Options(**options)
         self._needs = examine(strategy, "aggregate_train", self._options)
 
-    def start(
-        self,
-        grid: Grid,
-        initial_arrays: ArrayRecord,
-        num_rounds: int = 3,
-        timeout: float = 3600,
-        train_config: ConfigRecord | None = None,
-        evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: EvaluateFn | None = None,
-    ) -> Result:
-        """Train, with the arguments and the result of Flower's `Strategy.start`.
+    def start(self, grid: Grid, initial_arrays: ArrayRecord, *args: Any, **kwargs: Any) -> Result:
+        """Run the wrapped strategy's ``start``, with its arguments and its result.
 
         ``evaluate_fn`` sees the initial model and those that ``reveal`` allows. With
         ``reveal="never"`` the result's arrays cannot be read: see `flower_ppfl.load_model`.
@@ -95,43 +76,59 @@ class BlindedPaillierStrategy(Strategy):
         Raises
         ------
         TrainingError
-            If nodes are missing or refuse the run, or if no round succeeds.
+            If too few nodes can take part, or if the last round or three in a row fail.
         """
-        if evaluate_fn:
+        arguments = _Arguments(self.strategy, args, kwargs)
+        if evaluate_fn := arguments.get("evaluate_fn"):
             self._options.require_central_evaluation()
-        configs = {Phase.TRAIN: train_config, Phase.EVALUATE: evaluate_config}
-        inner = MessageApiStrategy(
-            self.strategy,
-            self._needs,
-            grid,
-            self._options.patience,
-            {phase: ConfigRecord() if c is None else c for phase, c in configs.items()},
-            evaluate_fn,
-        )
-        logger.info("Starting %s under blinded Paillier encryption:", type(self.strategy).__name__)
-        self.summary()
-        started = time.time()
-        with open_run(self._options, inner, grid, to_arrays(initial_arrays), timeout) as run:
-            run.enrol(num_rounds)
-            if run.first_round == 1:
-                run.evaluate_centrally(0)
-            for number in range(run.first_round, num_rounds + 1):
-                logger.info("")
-                logger.info("[ROUND %s/%s]", number, num_rounds)
-                run.play(number)
-            run.finish(num_rounds)
-            inner.result.arrays = run.model
-        logger.info("")
-        logger.info("Strategy execution finished in %.2fs", time.time() - started)
-        for line in str(inner.result).splitlines():
-            logger.info("\t%s", line)
-        return inner.result
+        self._options.log_who_reads_what(evaluates_centrally=bool(evaluate_fn))
+        api = api_of(self._needs)
+        num_rounds, timeout = arguments.get("num_rounds"), arguments.get("timeout")
+        run = Run(self._options, self._needs, api, grid, initial_arrays, num_rounds, timeout)
+        with run.opened():
+            seam, central = Seam(run, grid, api.weight_key), _CentralEvaluation(run, evaluate_fn)
+            if evaluate_fn:
+                arguments.set("evaluate_fn", central)
+            with seam.installed():
+                result = self._loop(
+                    run, seam, run.models.newest() if run.resumed else initial_arrays, arguments
+                )
+                arrays = getattr(result, "arrays", None)
+                if arrays and run.session.awaits_acceptance:
+                    run.models.sent(arrays, Phase.TRAIN)
+                run.finish()
+                seam.take_late_evaluations()
+            if isinstance(result, Result):
+                _complete(result, run, seam, central)
+        return result
 
     def summary(self) -> None:
         """Log who can read what, and the wrapped strategy's settings."""
-        for line in self._options.who_reads_what():
-            logger.info("\t├── %s", line)
+        self._options.log_who_reads_what(evaluates_centrally=False)
         self.strategy.summary()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OWN:
+            raise AttributeError(name)
+        return getattr(self.strategy, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OWN:
+            super().__setattr__(name, value)
+        else:
+            setattr(self.strategy, name, value)
+
+    def _loop(self, run: Run, seam: Seam, arrays: ArrayRecord, arguments: "_Arguments") -> Result:
+        own_loop = not has_flowers_own([self.strategy], "start")
+        try:
+            result = self.strategy.start(seam.grid, arrays, *arguments.args, **arguments.kwargs)
+        except Exception as error:
+            if own_loop and seam.catching_up and not isinstance(error, PpflError):
+                raise cannot_resume(self.strategy) from error
+            raise
+        if seam.catching_up and run.first_round <= run.num_rounds:
+            raise cannot_resume(self.strategy)
+        return result
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -150,3 +147,70 @@ def _not_stepwise() -> ConfigError:
         "A round takes BlindedPaillierStrategy several trips, so it must be the outermost "
         "strategy. Put other wrappers inside it, and call its start()."
     )
+
+
+class _Arguments:
+    """Those of ``start`` after the arrays. They are passed on as they came."""
+
+    def __init__(self, strategy: Strategy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = list(args), dict(kwargs)
+        own = list(inspect.signature(strategy.start).parameters.values())
+        if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in own):
+            own = list(_FLOWERS_START.values())[1:]
+        self._names = [parameter.name for parameter in own[2:]][: len(args)]
+        self._defaults = {
+            p.name: p.default for p in [*_FLOWERS_START.values(), *own] if p.default is not p.empty
+        }
+
+    def get(self, name: str) -> Any:
+        return (self._defaults | dict(zip(self._names, self.args, strict=False)) | self.kwargs)[
+            name
+        ]
+
+    def set(self, name: str, value: Any) -> None:
+        if name in self._names:
+            self.args[self._names.index(name)] = value
+        else:
+            self.kwargs[name] = value
+
+
+class _CentralEvaluation:
+    """Calls ``evaluate_fn`` only with a readable model, and only for the round that made it."""
+
+    def __init__(self, run: Run, function: _EvaluateFn | None) -> None:
+        self._run, self._function = run, function
+        self.last_round = -1
+
+    def __call__(self, server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+        run, source = self._run, source_of(arrays)
+        replayed = run.first_round > 1 and server_round < run.first_round and not run.models.ended
+        if not self._function or replayed or run.session.failing:
+            return None
+        if source:
+            if not run.models.can_read(source.round):
+                return None
+            arrays = source.read()
+        self.last_round = server_round
+        metrics = self._function(server_round, arrays)
+        run.note_central(server_round, dict[str, Any](metrics or {}))
+        return metrics
+
+
+def _complete(result: Result, run: Run, seam: Seam, central: _CentralEvaluation) -> None:
+    """Add what was not known while the loop ran, and take out the rounds that were undone."""
+    result.evaluate_metrics_clientapp = dict(
+        sorted((result.evaluate_metrics_clientapp | seam.late_results).items())
+    )
+    for history in (
+        result.train_metrics_clientapp,
+        result.evaluate_metrics_clientapp,
+        result.evaluate_metrics_serverapp,
+    ):
+        for number in run.models.failed:
+            history.pop(number, None)
+    if not result.arrays or run.models.is_newest(result.arrays):
+        result.arrays = run.models.readable(run.models.newest())
+    stopped_early = run.options.reveal == Reveal.FINAL and max(central.last_round, 0) < run.round
+    if stopped_early and (metrics := central(run.round, run.models.newest())) is not None:
+        logger.info("Global evaluation of the final model: %s", metrics)
+        result.evaluate_metrics_serverapp[run.round] = metrics

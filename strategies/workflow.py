@@ -1,23 +1,50 @@
-"""The workflow, for strategies of Flower's older API."""
+"""The workflow and the ServerApp, for strategies of Flower's older API."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Unpack, cast
 
 from flwr.app import Context
-from flwr.server import LegacyContext
+from flwr.server import LegacyContext, Server, ServerAppComponents
 from flwr.server.strategy import Strategy
-from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
-from flwr.serverapp import Grid
+from flwr.server.workflow import DefaultWorkflow
+from flwr.serverapp import Grid, ServerApp
 
-from flower_ppfl.core.protocol.incentives import Incentives
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.flower_records import to_arrays
-from flower_ppfl.logs import logger
+from flower_ppfl.flower_internals import CONFIG_RECORD, CURRENT_ROUND, PARAMETERS_RECORD, is_flowers
 from flower_ppfl.strategies.compatibility import examine
-from flower_ppfl.strategies.legacy_api import LegacyStrategy
-from flower_ppfl.strategies.options import Options
-from flower_ppfl.strategies.run import open_run
+from flower_ppfl.strategies.legacy_api import Rounds
+from flower_ppfl.strategies.legacy_replies import api_of
+from flower_ppfl.strategies.options import Keywords, Options
+from flower_ppfl.strategies.run import Run
+
+
+class BlindedPaillierServerApp(ServerApp):
+    """Stands in for ``ServerApp(server_fn=...)``, with `BlindedPaillierStrategy`'s options.
+
+    The strategy needs ``initial_parameters``. The final model is left in
+    ``context.state["parameters"]``.
+    """
+
+    def __init__(
+        self, server_fn: Callable[[Context], ServerAppComponents], **options: Unpack[Keywords]
+    ) -> None:
+        super().__init__()
+        Options(**options)  # A wrong one is refused when the app is loaded.
+
+        @self.main()
+        def main(grid: Grid, context: Context) -> None:
+            parts = server_fn(context)
+            strategy, clients = parts.strategy, parts.client_manager
+            if parts.server:
+                if type(parts.server) is not Server:
+                    raise ConfigError(
+                        f"The loop of {type(parts.server).__name__} would not run. Move its logic "
+                        "into the strategy, and return that from server_fn."
+                    )
+                strategy, clients = parts.server.strategy, parts.server.client_manager()
+            workflow = DefaultWorkflow(fit_workflow=BlindedPaillierWorkflow(**options))
+            workflow(grid, LegacyContext(context, parts.config, strategy, clients))
 
 
 class BlindedPaillierWorkflow:
@@ -28,21 +55,8 @@ class BlindedPaillierWorkflow:
     The final model is left in ``context.state["parameters"]``.
     """
 
-    def __init__(
-        self,
-        *,
-        reveal: str = "never",
-        min_cohort: int = 3,
-        cipher: str = "auto",
-        key_bits: int = 3072,
-        incentives: Incentives | None = None,
-        resume: bool | str = False,
-        needs_only_mean: bool = False,
-        patience: float = 180,
-    ) -> None:
-        self._options = Options(
-            reveal, min_cohort, cipher, key_bits, incentives, resume, needs_only_mean, patience
-        )
+    def __init__(self, **options: Unpack[Keywords]) -> None:
+        self._options = Options(**options)
         self._rounds: Generator[None, None, None] | None = None
 
     def __call__(self, grid: Grid, context: Context) -> None:
@@ -50,7 +64,7 @@ class BlindedPaillierWorkflow:
             raise ConfigError("Give the workflow a LegacyContext, through DefaultWorkflow.")
         if isinstance(context.strategy, _AlreadyEvaluated):
             context.strategy = context.strategy.strategy
-        if context.state.config_records[MAIN_CONFIGS_RECORD][Key.CURRENT_ROUND] == 1:
+        if context.state.config_records[CONFIG_RECORD][CURRENT_ROUND] == 1:
             self._rounds = self._play(grid, context)
         assert self._rounds is not None
         next(self._rounds, None)
@@ -60,27 +74,34 @@ class BlindedPaillierWorkflow:
         """Pause after each round but the last, as DefaultWorkflow calls us once a round."""
         options, num_rounds = self._options, context.config.num_rounds
         needs = examine(context.strategy, "aggregate_fit", options)
-        if getattr(needs.core, "evaluate_fn", None):
+        if evaluate_fn := getattr(needs.core, "evaluate_fn", None):
             options.require_central_evaluation()
         if options.resume and needs.optimises:
             raise ConfigError(
                 "On the older API a server optimiser keeps its own copy of the model, so it cannot "
                 "resume. Drop resume, or move to flwr.serverapp.strategy."
             )
-        for line in options.who_reads_what():
-            logger.info("\t├── %s", line)
-        inner = LegacyStrategy(context.strategy, needs, context.client_manager, context.history)
-        record = context.state.array_records[MAIN_PARAMS_RECORD]
-        initial = to_arrays(record) if all(array.data for array in record.values()) else {}
-        with open_run(options, inner, grid, initial, context.config.round_timeout) as run:
-            run.enrol(num_rounds)
+        initial = context.state.array_records[PARAMETERS_RECORD]
+        if not initial or not all(array.data for array in initial.values()):
+            raise ConfigError(
+                "The initial model is empty. Give the strategy initial_parameters: nodes give no "
+                "model away."
+            )
+        options.log_who_reads_what(
+            evaluates_centrally=bool(evaluate_fn) or not is_flowers(needs.core.evaluate)
+        )
+        run = Run(
+            options, needs, api_of(needs), grid, initial, num_rounds, context.config.round_timeout
+        )
+        with run.opened(), (rounds := Rounds(run, context, initial)).installed():
             for number in range(1, num_rounds + 1):
                 if number >= run.first_round:
-                    run.play(number)
+                    rounds.play(number)
                 if number < num_rounds:
                     yield
-            run.finish(num_rounds)
-            context.state.array_records[MAIN_PARAMS_RECORD] = run.model
+            rounds.finish()
+            del context.state[PARAMETERS_RECORD]  # Flower warns where a record changes its class.
+            context.state[PARAMETERS_RECORD] = rounds.model
 
 
 @dataclass

@@ -10,11 +10,11 @@ from flwr.serverapp.strategy import FedAvg
 
 from flower_ppfl.clients import BlindedPaillierMod
 from flower_ppfl.core import storage
-from flower_ppfl.core.ciphers.keys import generate_key
+from flower_ppfl.core.ciphers.paillier.keys import generate_key
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import wire
 from flower_ppfl.core.protocol.identity import verified
-from flower_ppfl.core.protocol.models import body_digest
+from flower_ppfl.core.protocol.models import bodies_digest
 from flower_ppfl.core.state.identity import load_identity
 from flower_ppfl.core.state.journal import load_journals
 from flower_ppfl.flower_records import PACKET_RECORD, find_packet, packet_record, to_arrays
@@ -139,8 +139,9 @@ def step_of(message):
     order = request_in(message).order
     if isinstance(order, m.Work):
         return order.attempt.phase.value, order.attempt.round
-    if isinstance(order, m.Question):
-        return f"unblind-{order.attempt.phase}", order.attempt.round
+    if isinstance(order, m.Unblind) and order.questions:
+        attempt = order.questions[0].attempt
+        return f"unblind-{attempt.phase}", attempt.round
     return type(order).__name__.lower(), None
 
 
@@ -148,14 +149,14 @@ def reply_in(message):
     return verified(m.Reply, wire.decode(m.Signed, find_packet(message.content).head))
 
 
-def body_in(message):
-    return find_packet(message.content).body
+def bodies_in(message):
+    return find_packet(message.content).bodies
 
 
-def resigned(node, message, result, body):
+def resigned(node, message, result, bodies):
     """Change a reply as the node itself could."""
-    reply = m.Reply(reply_in(message).request, body_digest(body), result)
-    packet = m.Packet(wire.encode(identity_of(node).state(reply)), body)
+    reply = m.Reply(reply_in(message).request, bodies_digest(bodies), result)
+    packet = m.Packet(wire.encode(identity_of(node).state(reply)), bodies)
     message.content[PACKET_RECORD] = packet_record(packet)
     return message
 

@@ -51,7 +51,7 @@ def first_key(monkeypatch):
 
     numbers = itertools.count()
     monkeypatch.setattr(
-        "flower_ppfl.core.protocol.node.keyholder.generate_key",
+        "flower_ppfl.core.protocol.node.key_holder.generate_key",
         lambda bits: pooled_key(bits, next(numbers)),
     )
     return pooled_key(2048, 0)

@@ -60,7 +60,7 @@ class MemoryGrid(Grid):
         clock = SimpleNamespace(time=self.now, sleep=self._skip)
         self._patches = [
             mock.patch(f"flower_ppfl.{module}.time", clock)
-            for module in ("strategies.courier", "strategies.message_api", "clients.host")
+            for module in ("strategies.transport", "clients.host")
         ]
         self._patches.append(mock.patch("flwr.serverapp.strategy.strategy_utils.sleep", self._skip))
         for patch in self._patches:

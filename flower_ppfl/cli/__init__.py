@@ -19,6 +19,7 @@ _COMMANDS = {
     "report": ("demo", "write a run's report as one HTML page"),
     "identity": ("all", "print a node's public identity key"),
     "roster": ("all", "build a roster of identity keys for nodes to pin"),
+    "prune": ("all", "remove the keys, models and checkpoints of old, finished trainings"),
     "ingest": ("records", "store a file of sensor readings, noised on the way in"),
     "label": ("records", "label the stored records of a time range, without changing them"),
     "records": ("records", "show what a node has stored, by device and label"),

@@ -1,10 +1,13 @@
 """Where durable state lives, and how it is written: owner-only, atomic and versioned."""
 
+import errno
 import json
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import quote
@@ -12,6 +15,8 @@ from urllib.parse import quote
 from platformdirs import user_data_path
 
 from flower_ppfl.errors import StorageError
+
+_DRAFT = ".draft-"
 
 
 def home() -> Path:
@@ -36,10 +41,11 @@ def server_folder() -> Path:
 
 def private_folder(path: Path) -> Path:
     """Create a folder, and any missing parents, for the owner alone."""
-    if not path.is_dir():
-        private_folder(path.parent)
-        path.mkdir(mode=0o700, exist_ok=True)
-        _sync_folder(path.parent)
+    with _writing(path):
+        if not path.is_dir():
+            private_folder(path.parent)
+            path.mkdir(mode=0o700, exist_ok=True)
+            _sync_folder(path.parent)
     return path
 
 
@@ -49,31 +55,56 @@ def atomic_file(path: Path, *, replace: bool = True) -> Iterator[IO[bytes]]:
 
     With ``replace=False`` a file that is already there stays, so the first writer wins.
     """
-    descriptor, draft = tempfile.mkstemp(dir=private_folder(path.parent), prefix=".draft-")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if replace:
-            Path(draft).replace(path)
-        else:
-            try:
-                os.link(draft, path)
-            except FileExistsError:
-                return
-        _sync_folder(path.parent)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    with _writing(path):
+        descriptor, draft = tempfile.mkstemp(dir=private_folder(path.parent), prefix=_DRAFT)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            # A lock, as some file systems have no hard links.
+            with nullcontext() if replace else locked(path.parent / "new-file"):
+                if replace or not path.exists():
+                    Path(draft).replace(path)
+            _sync_folder(path.parent)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+
+def append(path: Path, data: bytes) -> None:
+    """Add to a file that `atomic_file` began. A crash may leave only part of ``data``."""
+    with _writing(path), path.open("ab") as file:
+        file.write(data)
+
+
+def require_room(folder: Path, size: int = 0) -> None:
+    """Raise `StorageError` unless a folder can be written to, and has so many bytes free."""
+    with _writing(folder), tempfile.TemporaryFile(dir=private_folder(folder), buffering=0) as file:
+        file.write(b"\0")
+        if shutil.disk_usage(folder).free < size:
+            raise OSError(errno.ENOSPC, f"it has less than the {size:,} bytes that are needed")
+
+
+def sweep(folder: Path, pattern: str, older_than: float) -> None:
+    """Remove the half-written files that killed processes left in the folders of a glob pattern."""
+    for draft in folder.glob(f"{pattern}{_DRAFT}*"):
+        with suppress(FileNotFoundError):
+            if draft.stat().st_mtime <= time.time() - older_than:
+                draft.unlink()
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Keep other processes and threads from changing ``path`` while we do."""
-    from filelock import FileLock  # It loads asyncio, which most messages do not need.
+    from filelock import FileLock  # It loads asyncio, which most commands do not need.
 
-    with FileLock(private_folder(path.parent) / f".{path.name}.lock", mode=0o600):
+    lock = FileLock(private_folder(path.parent) / f".{path.name}.lock", mode=0o600)
+    with _writing(path):
+        lock.acquire()
+    try:
         yield
+    finally:
+        lock.release()
 
 
 def write_document(
@@ -85,18 +116,31 @@ def write_document(
         file.write(json.dumps(document, indent=1).encode() + b"\n")
 
 
-def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
+def read_document(path: Path, kind: str, version: int, *older: int) -> dict[str, Any]:
     """Read what `write_document` stored, refusing other formats and versions."""
     try:
-        document = json.loads(path.read_bytes())
+        return parse_document(path, path.read_bytes(), kind, version, *older)
     except FileNotFoundError:
         raise StorageError(f"There is no {kind} file at {path}. Check the path.") from None
+
+
+def parse_document(path: Path, data: bytes, kind: str, version: int, *older: int) -> dict[str, Any]:
+    try:
+        document = json.loads(data)
     except (ValueError, RecursionError):
         document = None
     if not isinstance(document, dict) or document.get("format") != f"flower-ppfl/{kind}":
         raise damaged(path, kind)
-    require_version(path, document.get("version"), version)
+    if document.get("version") not in older:
+        require_version(path, document.get("version"), version)
     return document
+
+
+def document_line(kind: str, version: int, fields: Mapping[str, Any]) -> bytes:
+    """Return the first line of a file whose other content is not JSON, or grows."""
+    return (
+        json.dumps({"format": f"flower-ppfl/{kind}", "version": version, **fields}).encode() + b"\n"
+    )
 
 
 def require_version(source: object, found: object, supported: int) -> None:
@@ -114,6 +158,17 @@ def damaged(path: Path, kind: str) -> StorageError:
         f"{path} is damaged, or is not a flower-ppfl {kind} file. "
         "Check the path, or restore the file from a backup."
     )
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"{path} cannot be written: {error.strerror or error}. Make room there and check its "
+            "permissions, or choose another place (FLOWER_PPFL_HOME; on a node also ppfl-home)."
+        ) from None
 
 
 def _sync_folder(path: Path) -> None:

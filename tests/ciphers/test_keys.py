@@ -8,7 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flower_ppfl.core.ciphers.keys import PrivateKey, PublicKey, generate_key, require_key_bits
+from flower_ppfl.core.ciphers.paillier.keys import (
+    PrivateKey,
+    PublicKey,
+    generate_key,
+    require_key_bits,
+)
 from flower_ppfl.errors import ConfigError, MalformedError
 from tests.ciphers.rounds import shared_key
 

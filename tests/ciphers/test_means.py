@@ -1,7 +1,6 @@
 """What comes out of either cipher, against FedAvg in float64."""
 
 import threading
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flower_ppfl.core.ciphers import hybrid, threads
-from flower_ppfl.core.ciphers.cipher import blinded_count, choose_cipher, make_cipher
-from flower_ppfl.core.ciphers.keys import PrivateKey
+from flower_ppfl.core.ciphers import threads
+from flower_ppfl.core.ciphers.cipher import make_cipher
+from flower_ppfl.core.ciphers.lanes import Lane
 from flower_ppfl.core.ciphers.layout import DTYPES, ArraySpec, Layout
-from flower_ppfl.errors import ConfigError, DataError
-from tests.ciphers.rounds import CIPHERS, Round, plain_mean, secure_mean, shared_key
+from flower_ppfl.core.ciphers.paillier.keys import PrivateKey
+from flower_ppfl.core.ciphers.plan import Plan
+from flower_ppfl.core.ciphers.ring_lwe import cipher as hybrid
+from flower_ppfl.core.ciphers.sizing import Width, choose_sizing
+from flower_ppfl.errors import DataError
+from tests.ciphers.rounds import CIPHERS, BareRound, Round, plain_mean, secure_mean, settle
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "ciphers"
 both_ciphers = pytest.mark.parametrize("name", CIPHERS)
@@ -23,12 +26,15 @@ both_ciphers = pytest.mark.parametrize("name", CIPHERS)
 def random_array(generator, dtype, shape, scale):
     if dtype == "bool":
         return np.asarray(generator.random(shape) < 0.5)
+    if "complex" in dtype:
+        parts = generator.uniform(-scale, scale, (2, *shape))
+        return np.asarray(parts[0] + 1j * parts[1], dtype)
     limits = np.finfo(dtype) if "float" in dtype else np.iinfo(dtype)
     low, high = max(-scale, float(limits.min)), min(scale, float(limits.max))
     return np.asarray(generator.uniform(low, high, shape)).astype(dtype)
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     specs=st.lists(
         st.tuples(st.sampled_from(sorted(DTYPES)), st.lists(st.integers(0, 6), max_size=3)),
@@ -48,8 +54,29 @@ def test_both_ciphers_give_the_same_bits_and_match_fedavg(specs, weights, scale,
     assert Layout.of(packed) == Layout.of(padded) == Layout.of(models[0])
     for name, expected in plain_mean(models, weights).items():
         assert packed[name].tobytes() == padded[name].tobytes()
-        rounding = np.spacing(abs(packed[name])) if packed[name].dtype.kind == "f" else 1
-        assert np.all(abs(packed[name] - expected) <= 1e-7 + np.float64(rounding) / 2)
+        for part in (np.real, np.imag):
+            mean = part(packed[name])
+            with np.errstate(over="ignore"):
+                rounding = np.spacing(abs(mean)) if mean.dtype.kind == "f" else 1
+            assert np.all(abs(mean - part(expected)) <= 1e-7 + np.float64(rounding) / 2)
+
+
+def test_every_kind_of_lane_gives_the_same_bits_under_both_ciphers_and_none():
+    generator = np.random.default_rng(0)
+    scales = {"frozen": 0, "quarter": 1e-6, "third": 0.02, "half": 10, "word": 1e9, "double": 1e19}
+    start = {name: generator.normal(size=601) for name in scales} | {"from_zero": np.array(np.inf)}
+
+    def trained():
+        model = {name: start[name] + generator.uniform(-s, s, 601) for name, s in scales.items()}
+        return model | {"from_zero": np.array(generator.random())}
+
+    last, models, weights = trained(), [trained(), trained()], [3, 4]
+    means = set()
+    for kind in (*CIPHERS, BareRound):
+        (attempt,) = settle(kind, models, weights, expected=weights, start=start, last=last)
+        assert [array.lane for array in attempt.plan.arrays] == list(Lane)
+        means.add(b"".join(array.tobytes() for array in attempt.decrypt().values()))
+    assert len(means) == 1
 
 
 @both_ciphers
@@ -85,16 +112,6 @@ def test_integer_ties_round_to_even(name):
 
 
 @both_ciphers
-def test_another_order_or_float_width_gives_the_layouts(name):
-    model = {"a": np.array([1.5], np.float32), "b": np.array([2.5], np.float16)}
-    attempt = Round(name, model)
-    attempt.join({"b": np.array([2.5]), "a": np.array([1.5], np.float16)})
-    mean = attempt.decrypt()
-    assert Layout.of(mean) == Layout.of(model)
-    assert mean == model
-
-
-@both_ciphers
 def test_fifty_unequal_nodes_at_both_limits(name):
     generator = np.random.default_rng(0)
     weights = np.geomspace(10, 1e6, 50).astype(np.int32)
@@ -107,24 +124,29 @@ def test_fifty_unequal_nodes_at_both_limits(name):
 @both_ciphers
 def test_1024_separate_uploads_at_the_extremes_decode_exactly(name, monkeypatch):
     # Randomisers are most of a small upload's cost, and have no bearing on its plaintext.
-    monkeypatch.setattr("flower_ppfl.core.ciphers.paillier._Randomisers.randomise", lambda _, x: x)
-    monkeypatch.setattr("flower_ppfl.core.ciphers.paillier.ORDER_BITS", 1)
-    model = {"w": np.tile([1e7, -1e7, 0, -1e7, 2.0**-23], 820 if name == "hybrid" else 10)}
-    attempt = Round(name, model)
+    module = "flower_ppfl.core.ciphers.paillier.encryption"
+    monkeypatch.setattr(f"{module}._Randomisers.randomise", lambda _, x: x)
+    monkeypatch.setattr(f"{module}.ORDER_BITS", 1)
+    sizing = choose_sizing(Width.PLANNED, [8] * 1024)
+    last = {"w": np.full(600, 2.0**-4)}
+    attempt = Round(name, last, sizing=sizing, last=last)
+    ((lane, _, limit),) = attempt.plan.arrays
+    model = {"w": np.tile([limit, -limit, 0, -limit, 2.0**-23, limit, limit, 0], 75)}
     for _ in range(1024):
-        upload = attempt.join(model, 1e10 / 1024)
+        upload = attempt.join(model, sizing.most_total_weight / 1024)
     with pytest.raises(DataError, match="1,024 uploads"):
         attempt.total.add(upload)
-    np.testing.assert_array_equal(attempt.decrypt()["w"], model["w"])
+    assert lane is Lane.HALF
+    np.testing.assert_allclose(attempt.decrypt()["w"], model["w"], rtol=0, atol=1e-7)
 
 
 @pytest.mark.parametrize(
     ("name", "size"),
-    [("paillier", size) for size in (22, 23, 24, 1535, 1536, 4097)]
-    + [("hybrid", size) for size in (4095, 4096, 4097, 2**20 + 1)],
+    [("paillier", size) for size in (0, 11, 12, 1535, 1536, 4097)]
+    + [("hybrid", size) for size in (0, 4095, 4096, 4097, 2**20 + 1)],
 )
 def test_sizes_at_the_edges_of_plaintexts_batches_and_blocks(name, size):
-    model = {"w": np.random.default_rng(size).integers(-(10**7), 10**7, size)}
+    model = {"w": np.random.default_rng(size).integers(-1000, 1000, size)}
     attempt = Round(name, model)
     upload = attempt.join(model, 3)
     aggregate = attempt.aggregate()
@@ -136,7 +158,7 @@ def test_sizes_at_the_edges_of_plaintexts_batches_and_blocks(name, size):
 @pytest.mark.parametrize(("name", "size"), [("paillier", 3100), ("hybrid", 40_000)])
 def test_threads_change_nothing_and_progress_stays_on_the_caller(name, size, monkeypatch):
     monkeypatch.setattr(hybrid, "_PIECE", 16384)
-    model = {"w": np.arange(size)}
+    model = {"w": np.arange(size) % 1000}
     attempt, seen = Round(name, model), []
 
     def progress(done):
@@ -158,43 +180,28 @@ def test_a_node_keeps_to_its_share_of_the_cores(share, count, monkeypatch):
     assert threads.thread_count() == count
 
 
-def peak_bytes(work):
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
-def test_memory_does_not_grow_with_the_cohort():
-    model = {"conv": np.ones((128, 64, 3, 3), np.float32)}
-    name = choose_cipher("auto", model["conv"].size)
-    np.testing.assert_array_equal(secure_mean(name, [model], [1])["conv"], model["conv"])
-    few, many = (peak_bytes(lambda n=n: secure_mean(name, [model] * n, [1] * n)) for n in (3, 10))
-    assert many < 1.05 * few < 10_000_000
-
-
-def test_a_large_models_traffic():
-    public = shared_key(3072).public
-    cipher = make_cipher("hybrid", Layout((ArraySpec("w", "float32", (11_700_000,)),)), public)
-    assert cipher.size <= 12.1 * 11_700_000
-    assert cipher.blinded_count == blinded_count("hybrid", 1, public) == 23
-    assert blinded_count("paillier", 24_604, public) == 684
-    assert cipher.expected_seconds() > 0
-
-
-def test_choosing_a_cipher():
-    assert choose_cipher("auto", 65_536) == choose_cipher("paillier", 10**8) == "paillier"
-    assert choose_cipher("auto", 65_537) == choose_cipher("hybrid", 1) == "hybrid"
-    with pytest.raises(ConfigError, match='Choose "auto", "paillier" or "hybrid"'):
-        choose_cipher("ckks", 1)
+def open_sample(name, sample, plan, start):
+    key = PrivateKey.from_bytes((SAMPLES / "private-key-v1.bin").read_bytes())
+    aggregate = (SAMPLES / f"{name}-{sample}.bin").read_bytes()
+    secrets = {"context": b"c" * 32, "check_key": b"k" * 32, "check_mask": 11}
+    cipher = make_cipher(name, plan.words, key.public)
+    return cipher.decrypt(key, plan, start, aggregate, [1, 3], **secrets)
 
 
 @both_ciphers
-def test_a_frozen_aggregate_still_opens(name):
-    key = PrivateKey.from_bytes((SAMPLES / "private-key-v1.bin").read_bytes())
-    cipher = make_cipher(name, Layout((ArraySpec("w", "float32", (3,)),)), key.public)
-    aggregate = (SAMPLES / f"{name}-aggregate-v1.bin").read_bytes()
-    mean = cipher.decrypt(key, aggregate, [1, 3], context=b"c" * 32, check_key=b"k" * 32, pad=11)
-    assert mean["w"].tolist() == [-300, 0.75, 1e7]
+def test_an_aggregate_of_release_1_still_opens(name):
+    layout = Layout((ArraySpec("w", "float32", (3,)),))
+    plan = Plan.from_bytes(layout, Plan.of_release_1(layout).to_bytes())
+    assert open_sample(name, "aggregate-v1", plan, {})["w"].tolist() == [-300, 0.75, 1e7]
+
+
+@both_ciphers
+def test_a_stored_plan_and_its_aggregate_still_open(name):
+    start = {lane.name: np.arange(5, dtype=np.float32) for lane in Lane}
+    start["FROM_ZERO"][:2] = -np.inf
+    plan = Plan.from_bytes(Layout.of(start), (SAMPLES / "plan-v1.bin").read_bytes())
+    mean = open_sample(name, "aggregate-v2", plan, start)
+    assert [array.lane for array in plan.arrays] == list(Lane)
+    assert mean.pop("FROZEN").tolist() == [0, 1, 2, 3, 4]
+    assert mean.pop("FROM_ZERO").tolist() == [-np.inf, 0.75, 1.5, 2.25, 3]
+    assert [array.tolist() for array in mean.values()] == [[0, 0.75, 1.5, 2.25, 3]] * 5

@@ -8,10 +8,12 @@ import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
-from flower_ppfl.core.ciphers import hybrid, paillier, ring
-from flower_ppfl.core.ciphers.gaussian import DiscreteGaussian
-from flower_ppfl.core.ciphers.pad import draw_key
-from flower_ppfl.core.ciphers.ring import DEGREE, Multiplier
+from flower_ppfl.core.ciphers.paillier import encryption
+from flower_ppfl.core.ciphers.ring_lwe import cipher as hybrid
+from flower_ppfl.core.ciphers.ring_lwe import ring
+from flower_ppfl.core.ciphers.ring_lwe.gaussian import DiscreteGaussian
+from flower_ppfl.core.ciphers.ring_lwe.pad import draw_key
+from flower_ppfl.core.ciphers.ring_lwe.ring import DEGREE, Multiplier
 from flower_ppfl.core.ciphers.streams import Stream, digest
 from flower_ppfl.errors import VerificationError
 from tests.ciphers.rounds import Round, shared_key
@@ -102,8 +104,8 @@ def test_ring_keys_follow_their_distribution_and_fit_their_slots():
 def open_upload(attempt, upload, values):
     """Return an unblinded upload's ring key, and each block's y - a * s - 2**12 * m."""
     count = len(values)
-    plaintexts, _ = paillier.decrypt(attempt.key, upload[12 * count :])
-    s, _ = attempt.cipher.packing(count, attempt.key.public).unpack(plaintexts, DEGREE)
+    plaintexts, _ = encryption.decrypt(attempt.key, upload[12 * count :])
+    s, _ = attempt.cipher.packing.unpack(plaintexts, range(DEGREE))
     high = np.frombuffer(upload, "<u8", count).astype(object)
     y = (high << 32) + np.frombuffer(upload, "<u4", count, 8 * count).astype(object)
     seed = digest("hybrid/a", attempt.shared["context"])
@@ -115,13 +117,15 @@ def open_upload(attempt, upload, values):
         )
         pad = exact_product(limbs[0] + (limbs[1] << 32) + (limbs[2] << 64), s)
         block = zip(y[start:], pad, values[start:].tolist(), strict=False)
-        errors.append([centred(y - p - (round(x * 2**23) << 12)) for y, p, x in block])
+        errors.append(
+            [centred(y - p - (round(x * attempt.plan.arrays[0].scale) << 12)) for y, p, x in block]
+        )
     return s, errors
 
 
 def test_errors_are_in_the_low_bits_and_fresh_for_each_block_and_upload(monkeypatch):
     monkeypatch.setattr(hybrid, "_PIECE", 2 * DEGREE)
-    values = np.random.default_rng(0).uniform(-1e7, 1e7, 4 * DEGREE)
+    values = np.random.default_rng(0).uniform(-1e3, 1e3, 4 * DEGREE)
     attempt = Round("hybrid", {"w": values})
     keys, blocks = [], []
     for _ in range(2):

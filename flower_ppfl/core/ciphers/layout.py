@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 from flower_ppfl.errors import DataError
 
 DTYPES = frozenset(
-    ["bool", "float16", "float32", "float64"]
+    ["bool", "float16", "float32", "float64", "complex64", "complex128"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 )
 MAX_PARAMETERS = 2**31
 MAX_ARRAYS = 65_535
 _MAX_DIMENSIONS = 32
+
+Arrays = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class ArraySpec:
         if self.dtype not in DTYPES:
             raise DataError(
                 f"Array {self.name!r} has dtype {self.dtype!r}, which has no mean. Convert it to "
-                "a float, integer or boolean dtype, or leave it out of the model."
+                "a float, complex, integer or boolean dtype, or leave it out of the model."
             )
         if len(self.shape) > _MAX_DIMENSIONS or max(self.shape, default=0) > MAX_PARAMETERS:
             raise DataError(f"Array {self.name!r} has too many or too long axes. Reshape it.")
@@ -38,6 +40,14 @@ class ArraySpec:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def value_count(self) -> int:
+        """The size, with a complex value counted as two floats."""
+        return self.size * (2 if self.dtype.startswith("complex") else 1)
+
+    def describes(self, array: NDArray[Any]) -> bool:
+        return array.shape == self.shape and array.dtype.newbyteorder("=") == self.dtype
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,7 @@ class Layout:
             )
 
     @classmethod
-    def of(cls, arrays: Mapping[str, NDArray[Any]]) -> Self:
+    def of(cls, arrays: Arrays) -> Self:
         return cls(tuple(ArraySpec(name, a.dtype.name, a.shape) for name, a in arrays.items()))
 
     @property

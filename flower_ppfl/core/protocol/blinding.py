@@ -1,16 +1,14 @@
-"""Everything that a node and its blinder, or two key holders, derive alike from a secret."""
+"""What a node and its blinder derive alike from the node's blinding secret."""
 
 import hmac
-import struct
+import math
 from collections.abc import Iterable, Sequence
-from fractions import Fraction
 
-from flower_ppfl.core.ciphers.checksum import CHECK_MODULUS
-from flower_ppfl.core.ciphers.encoding import MAX_NODES, MAX_TOTAL_WEIGHT
-from flower_ppfl.core.ciphers.keys import PublicKey
+from flower_ppfl.core.ciphers.paillier.keys import PublicKey
+from flower_ppfl.core.ciphers.sizing import MAX_NODES, MAX_WEIGHT, MIN_WEIGHT
 from flower_ppfl.core.ciphers.streams import Stream, derive, digest
 from flower_ppfl.core.protocol import wire
-from flower_ppfl.core.protocol.messages import Attempt, Share
+from flower_ppfl.core.protocol.messages import Attempt, Conditions, Member
 from flower_ppfl.errors import MalformedError
 
 
@@ -55,38 +53,27 @@ def _width(modulus: int) -> int:
     return ((modulus - 1).bit_length() + 7) // 8
 
 
-def ticket_mac(secret: bytes, attempt: Attempt, share: Share, max_share: float) -> bytes:
+def ticket_mac(secret: bytes, attempt: Attempt, member: Member, conditions: Conditions) -> bytes:
     """Cover the attempt, and so the blinders and the global model, but never the update."""
-    covered = digest("ticket", attempt.id, wire.encode(share), struct.pack(">d", max_share))
+    covered = digest("ticket", attempt.id, wire.encode(member), wire.encode(conditions))
     return hmac.digest(derive(secret, "ticket"), covered, "sha256")
 
 
-def check_key(group_secret: bytes, attempt: Attempt) -> bytes:
-    return derive(group_secret, "check/key", attempt.id)
-
-
-def check_pad(group_secret: bytes, attempt: Attempt, shares: Iterable[Share]) -> int:
-    """Return the sum of the one-time pads that hide these uploads' check values."""
-    keys = (derive(group_secret, "check/pad", attempt.id, wire.encode(share)) for share in shares)
-    return sum(int.from_bytes(key) for key in keys) % CHECK_MODULUS
-
-
 def is_valid_weight(weight: float) -> bool:
-    return 1 <= weight <= MAX_TOTAL_WEIGHT
+    return MIN_WEIGHT <= weight <= MAX_WEIGHT
 
 
-def cohort_problem(cohort: Sequence[Share], min_cohort: int) -> str | None:
+def largest_share(cohort: Sequence[Member]) -> float:
+    weights = [member.weight for member in cohort]
+    return max(weights) / math.fsum(weights)
+
+
+def cohort_problem(cohort: Sequence[Member], min_cohort: int) -> str | None:
     """Say why these uploads may not be unblinded together, if there is a reason."""
-    if len({share.identity for share in cohort}) < len(cohort):
+    if len({member.identity for member in cohort}) < len(cohort):
         return "a node is listed twice"
-    if len(cohort) < min_cohort:
-        return f"only {len(cohort)} nodes contributed, and min_cohort is {min_cohort}"
-    if len(cohort) > MAX_NODES:
-        return f"{len(cohort)} nodes contributed, and the limit is {MAX_NODES}; sample fewer"
-    weights = [share.weight for share in cohort]
-    if not all(map(is_valid_weight, weights)) or sum(map(Fraction, weights)) > MAX_TOTAL_WEIGHT:
-        return (
-            f"weights must be at least 1 and add up to at most {MAX_TOTAL_WEIGHT:.0e}; "
-            "scale every node's weight by one factor"
-        )
+    if not min_cohort <= len(cohort) <= MAX_NODES:
+        return f"it has {len(cohort)} members, and not from {min_cohort} to {MAX_NODES}"
+    if not all(is_valid_weight(member.weight) for member in cohort):
+        return "a weight is out of range"
     return None

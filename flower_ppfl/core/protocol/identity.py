@@ -1,32 +1,55 @@
-"""A node's long-term keys: Ed25519 to sign, X25519 to receive sealed secrets."""
+"""A node's keys: Ed25519 to sign, and X25519 to receive what is sealed to it."""
 
 import os
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from cryptography.exceptions import InvalidSignature, InvalidTag
-from cryptography.hazmat.primitives import hpke
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from flower_ppfl.core.ciphers.streams import derive, digest
 from flower_ppfl.core.protocol import wire
 from flower_ppfl.core.protocol.messages import Card, Closure, Grant, Reply, Signed
 from flower_ppfl.errors import VerificationError
 
+if TYPE_CHECKING:
+    from Crypto.Protocol.HPKE import HPKE_Cipher
+
 SEED_BYTES = 32
-_SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+_ENCAPSULATION_BYTES = 32
 
 Statement = TypeVar("Statement", Card, Closure, Grant, Reply)
 
 
+class ExchangeKey:
+    """Opens what `seal` made for its public half."""
+
+    def __init__(self, private: bytes) -> None:
+        self._private = private
+        self.public = X25519PrivateKey.from_private_bytes(private).public_key().public_bytes_raw()
+
+    def unseal(self, label: str, sealed: bytes) -> bytes:
+        from Crypto.Protocol.DH import import_x25519_private_key
+
+        try:
+            key = import_x25519_private_key(self._private)
+            cipher = _hpke(key, label, sealed[:_ENCAPSULATION_BYTES])
+            return bytes(cipher.unseal(sealed[_ENCAPSULATION_BYTES:]))
+        except ValueError:
+            raise VerificationError("a sealed message is damaged, or for another key") from None
+
+
 class Identity:
-    """Both private keys, derived from one seed."""
+    """A node's long-term keys, derived from one seed.
+
+    Grants are not sealed to its exchange key, but to one that ends with the session.
+    """
 
     def __init__(self, seed: bytes) -> None:
         self._signing = Ed25519PrivateKey.from_private_bytes(derive(seed, "identity/signing"))
-        self._exchange = X25519PrivateKey.from_private_bytes(derive(seed, "identity/exchange"))
+        self._exchange = ExchangeKey(derive(seed, "identity/exchange"))
         self.public = self._signing.public_key().public_bytes_raw()
-        self.exchange_public = self._exchange.public_key().public_bytes_raw()
+        self.exchange_public = self._exchange.public
 
     @classmethod
     def generate(cls) -> Self:
@@ -43,10 +66,7 @@ class Identity:
         return Signed(self.public, frame, self.sign(statement.LABEL, frame))
 
     def unseal(self, label: str, sealed: bytes) -> bytes:
-        try:
-            return _SUITE.decrypt(sealed, self._exchange, info=digest(f"seal/{label}"))
-        except (InvalidTag, ValueError):
-            raise VerificationError("a sealed message is damaged, or for another key") from None
+        return self._exchange.unseal(label, sealed)
 
 
 def verify(public: bytes, label: str, data: bytes, signature: bytes) -> None:
@@ -64,8 +84,19 @@ def verified(kind: type[Statement], signed: Signed) -> Statement:
 
 
 def seal(exchange_public: bytes, label: str, plaintext: bytes) -> bytes:
+    from Crypto.Protocol.DH import import_x25519_public_key
+
     try:
-        key = X25519PublicKey.from_public_bytes(exchange_public)
-        return _SUITE.encrypt(plaintext, key, info=digest(f"seal/{label}"))
+        cipher = _hpke(import_x25519_public_key(exchange_public), label)
+        return bytes(cipher.enc + cipher.seal(plaintext))
     except ValueError:
         raise VerificationError("the recipient's key is not valid") from None
+
+
+def _hpke(key: Any, label: str, encapsulation: bytes | None = None) -> "HPKE_Cipher":
+    # Flower before 1.40 allows no `cryptography` that has HPKE. Few messages need it, so it
+    # loads late.
+    from Crypto.Protocol import HPKE
+
+    info = digest(f"seal/{label}")
+    return HPKE.new(receiver_key=key, aead_id=HPKE.AEAD.AES256_GCM, enc=encapsulation, info=info)

@@ -3,22 +3,28 @@
 The order of fields, enum members and union members is the wire format: see `wire`.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum
 from functools import cached_property
 from typing import Annotated, ClassVar
 
-from flower_ppfl.core.ciphers.encoding import MAX_NODES
-from flower_ppfl.core.ciphers.layout import Layout
+from flower_ppfl.core.ciphers.layout import MAX_ARRAYS, Layout
+from flower_ppfl.core.ciphers.sizing import MAX_NODES, Sizing
 from flower_ppfl.core.ciphers.streams import digest
 from flower_ppfl.core.protocol import wire
-from flower_ppfl.core.protocol.incentives import MAX_ATTACHMENT_BYTES
 from flower_ppfl.core.protocol.wire import Size
 
+MAX_ATTACHMENT_BYTES = 4096
+MAX_ATTACHMENTS = 64
+MAX_ATTEMPTS = 6
 MAX_BLINDERS = 16
 MAX_ENROLLED_AT_ONCE = 4096
+MAX_INPUTS = 16
 MAX_METRICS = 1024
-MAX_RECEIPTS = 64
+MAX_NAME_BYTES = 256
+MAX_PUBLIC_BYTES = 2**20
+MAX_RECORDS = 256
 
 Nonce = Annotated[bytes, Size(16, exact=True)]
 KeyId = Annotated[bytes, Size(16, exact=True)]
@@ -26,21 +32,36 @@ Digest = Annotated[bytes, Size(32, exact=True)]
 NodeKey = Annotated[bytes, Size(32, exact=True)]
 Secret = Annotated[bytes, Size(32, exact=True)]
 Signature = Annotated[bytes, Size(64, exact=True)]
-Name = Annotated[str, Size(256)]
+Name = Annotated[str, Size(MAX_NAME_BYTES)]
 Attachment = Annotated[bytes, Size(MAX_ATTACHMENT_BYTES)]
 Blob = Annotated[bytes, Size(wire.MAX_FRAME_BYTES)]
 
 
+class Body(StrEnum):
+    """The large parts of a packet, which travel beside its frame."""
+
+    MODEL = "model"
+    START = "start"
+    PREVIOUS = "previous"
+    UPLOAD = "upload"
+    FACTORS = "factors"
+    CIPHERTEXTS = "ciphertexts"
+    PLAINTEXTS = "plaintexts"
+
+
+Bodies = Mapping[Body, bytes]
+
+
 @dataclass(frozen=True, repr=False)
 class Packet:
-    """A frame, and the model or upload whose hash the frame states."""
+    """A frame, and the bodies whose hashes it states."""
 
     head: bytes
-    body: bytes = b""
+    bodies: Bodies = field(default_factory=dict)
 
     @property
     def size(self) -> int:
-        return len(self.head) + len(self.body)
+        return len(self.head) + sum(map(len, self.bodies.values()))
 
 
 class Reveal(StrEnum):
@@ -58,6 +79,12 @@ class Reveal(StrEnum):
 class Phase(StrEnum):
     TRAIN = "train"
     EVALUATE = "evaluate"
+    SUM = "sum"
+
+
+class Form(StrEnum):
+    MEAN = "mean"
+    SUM = "sum"
 
 
 @dataclass(frozen=True)
@@ -71,17 +98,19 @@ class Signed:
 
 @dataclass(frozen=True)
 class Terms:
-    """A run's policy. Every secret, MAC and pad of the run is bound to it."""
+    """A session's policy. Every secret, MAC and mask of the session is bound to it."""
 
     session: Nonce
-    """Tells apart two calls of ``start`` in one Flower run."""
     run_id: int
+    summing: bool
+    """Whether this is one sum under a key of its own, and no training."""
     reveal: Reveal
     min_cohort: int
     cipher: Name
     key_bits: int
-    parameters: int
-    layout: Digest
+    start: Digest
+    """The training's starting model, from which changes are encoded."""
+    max_change: float | None
 
     @cached_property
     def id(self) -> bytes:
@@ -91,24 +120,23 @@ class Terms:
 @dataclass(frozen=True)
 class Blinder:
     identity: NodeKey
-    epoch: Digest
+    secret_id: Digest
     """Names its master secret, and so changes when that is lost."""
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """One try at one phase of a round."""
-
     terms: Terms
     key_id: KeyId
     round: int
     phase: Phase
     number: int
     model: Digest
-    """The global model that the nodes start from."""
+    """The global model that the nodes work on."""
     generation: int
     """One more than that model's. Nodes use it to refuse replays."""
     blinders: Annotated[tuple[Blinder, ...], Size(MAX_BLINDERS)]
+    sizing: Sizing
     deadline: int
     """The Unix time after which blinders answer no question about it."""
 
@@ -118,7 +146,7 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Share:
+class Member:
     """The public side of one upload."""
 
     identity: NodeKey
@@ -127,38 +155,114 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Ticket:
-    """A node's word to the blinders: one MAC for each, in the attempt's order."""
+class Conditions:
+    """What an upload has in common with its cohort, and what its node demands of that cohort."""
 
-    share: Share
+    encoding: Digest
+    factors: int
+    config: Digest
+    """Of the records that came with the model."""
+    one_config: bool
     max_share: float
-    """The largest part of the cohort's weight that this node lets any member have."""
+    """The largest part of the cohort's weight that any member may have."""
+
+
+@dataclass(frozen=True)
+class Ticket:
+    member: Member
+    conditions: Conditions
     macs: Annotated[tuple[Digest, ...], Size(MAX_BLINDERS)]
+    """One for each blinder, in the attempt's order."""
 
 
 @dataclass(frozen=True)
-class Origin:
-    """What made an aggregate."""
+class Input:
+    """One part of what the model's inputs mean. Equal values are sealed to equal bytes."""
 
-    attempt: Attempt
-    cohort: Annotated[tuple[Share, ...], Size(MAX_NODES)]
+    name: Name
+    sealed: Annotated[bytes, Size(MAX_PUBLIC_BYTES)] = field(repr=False)
+
+
+Inputs = Annotated[tuple[Input, ...], Size(MAX_INPUTS)]
 
 
 @dataclass(frozen=True)
-class ModelHeader:
-    """Describes a global model: an aggregate if it has an origin, and otherwise plain."""
+class Encoding:
+    """Uploads add up only if this is the same for all."""
 
     layout: Layout
-    origin: Origin | None
+    words: int
+    sealed_plan: Blob = field(repr=False)
+    inputs: Inputs
+
+    @cached_property
+    def id(self) -> bytes:
+        return digest("encoding", wire.encode(self))
+
+
+@dataclass(frozen=True)
+class PlainHeader:
+    round: int
+    layout: Layout
+    inputs: Inputs
     body: Digest
 
 
 @dataclass(frozen=True)
+class AggregateHeader:
+    attempt: Attempt
+    cohort: Annotated[tuple[Member, ...], Size(MAX_NODES)]
+    encoding: Encoding
+    body: Digest
+
+
+@dataclass(frozen=True)
+class ModelHeader:
+    content: PlainHeader | AggregateHeader
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """The headers of models that a node needs. It is sent the bodies of those that it lacks."""
+
+    model: Blob = field(repr=False)
+    start: Blob | None = field(default=None, repr=False)
+    previous: Blob | None = field(default=None, repr=False)
+    """The model before it, if the node is to judge the change."""
+
+
+@dataclass(frozen=True)
 class Metric:
-    """A metric's name, and its length if it is a list."""
+    name: Name
+    length: int | None
+    """None unless it is a list."""
+    integer: bool
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The one total of a metric that is to be unblinded."""
 
     name: Name
     length: int | None
+    form: Form
+
+
+class RecordKind(Enum):
+    ARRAYS = "ArrayRecord"
+    METRICS = "MetricRecord"
+    CONFIG = "ConfigRecord"
+
+
+@dataclass(frozen=True)
+class Record:
+    """What the server learns of one record of the app's reply: see `outline`."""
+
+    name: Name
+    kind: RecordKind
+    public: Annotated[bytes, Size(MAX_PUBLIC_BYTES)] | None = field(repr=False)
+    """None if even its keys stay on the node."""
+    hidden: Annotated[tuple[Name, ...], Size(2 * MAX_METRICS)]
 
 
 # Signed by one node for another, and relayed by the server.
@@ -166,21 +270,20 @@ class Metric:
 
 @dataclass(frozen=True)
 class Card:
-    """Binds the key that secrets are sealed to with the identity that signed it."""
+    """Binds the key that a session's grants are sealed to with the identity that signed it."""
 
     LABEL: ClassVar[str] = "card"
+    session: Nonce
     exchange: NodeKey
 
 
 @dataclass(frozen=True)
 class Grant:
-    """The model key, or one node's blinding secret, sealed to that node."""
-
     LABEL: ClassVar[str] = "grant"
     terms: Digest
     recipient: NodeKey
-    epoch: Digest | None
-    """The blinder's epoch, if this is a blinding secret."""
+    secret_id: Digest | None
+    """The blinder's, if this is a blinding secret and not the key."""
     sealed: bytes
 
 
@@ -191,6 +294,7 @@ class KeyMaterial:
     private_key: bytes
     group_secret: Secret
     reveal: Reveal
+    start: Digest
 
 
 @dataclass(frozen=True)
@@ -202,12 +306,52 @@ class Closure:
     model: Digest
 
 
-# The server's orders, each followed by its answer.
+class Reason(Enum):
+    """All that the server learns of why a node declined. The node's log has the rest."""
+
+    MALFORMED = "it could not read the request"
+    INTERNAL = "it failed on the request"
+    STORAGE = "its folder is full, read-only or damaged"
+    APP_FAILED = "its ClientApp failed"
+    BAD_OUTPUT = "its ClientApp's reply cannot be aggregated"
+    BUDGET = "its privacy budget or its noise does not allow it"
+    BAD_CONFIG = "its node config or its use of noise is wrong"
+    WEIGHT_KEY = "the strategy's weighted_by_key is not named in its mod's public option"
+    NOT_SUMMED = "the message type is not named in its mod's sums option"
+    MIN_COHORT = "its operator requires a larger min_cohort (ppfl-min-cohort)"
+    REVEAL = "reveal does not allow this, or its operator requires a stricter one (ppfl-max-reveal)"
+    LOOSENED = "the key was made for a stricter reveal, and ppfl-allow-loosening is not set"
+    ROSTER = "the request relies on a node that is not in its roster (ppfl-roster)"
+    BLINDERS = "the request lacks a blinder that it requires (ppfl-blinders)"
+    INPUTS = "its classes, signals, bounds or steps are not those of the global model"
+    NO_KEY = "it does not hold the model key"
+    NO_MODEL = "it no longer holds the global model"
+    NO_SECRETS = "it has lost this run's secrets"
+    CLOSED = "the key is closed, because the final model was revealed"
+    CHECK_FAILED = "the global model failed its check"
+    TOO_FAR = "the global model moved by more than max_change"
+    STALE_MODEL = "it has verified a newer global model"
+    NO_RESEND = "it may not send its update again under these blinders"
+    BAD_TICKET = "an upload has a bad MAC"
+    BAD_COHORT = "the cohort is too small or too large, or does not encode alike"
+    MIXED_CONFIG = "the cohort's members had different configs (ppfl-allow-mixed-config)"
+    DOMINATED = "one node has too large a share of the weight (max_share)"
+    ANSWERED = "it has unblinded this round, model or metric in another way"
+    TOO_LATE = "the deadline has passed by its clock"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: Reason
+    culprits: Annotated[tuple[NodeKey, ...], Size(MAX_NODES)] = ()
+
+
+# The server's orders, each followed by its results.
 
 
 @dataclass(frozen=True)
 class Greet:
-    wants_account: bool
+    wants_attachment: bool
     folder_is_shared: bool = False
     """Tells the node that another one answered with its identity."""
 
@@ -219,11 +363,14 @@ class Hello:
     has_roster: bool
     holds_key: bool
     key_closed: bool
-    epoch: Digest | None
+    secret_id: Digest | None
     pinned_blinders: Annotated[tuple[NodeKey, ...], Size(MAX_BLINDERS)]
+    max_share: float
+    one_config: bool
+    clock: float
     population: int | None
-    """How many nodes there will ever be, where the node can tell."""
-    account: Attachment
+    """How many nodes there will ever be. Only a simulated node can tell."""
+    attachment: Attachment
 
 
 @dataclass(frozen=True)
@@ -231,6 +378,7 @@ class Enrol:
     """Seal the key to some cards, and as a blinder issue secrets to others."""
 
     create_key: bool
+    blind: bool
     key_for: Annotated[tuple[Signed, ...], Size(MAX_ENROLLED_AT_ONCE)]
     secrets_for: Annotated[tuple[Signed, ...], Size(MAX_ENROLLED_AT_ONCE)]
 
@@ -241,59 +389,111 @@ class Enrolled:
 
     public_key: bytes | None
     key_grants: Annotated[tuple[Signed | None, ...], Size(MAX_ENROLLED_AT_ONCE)]
-    epoch: Digest | None
+    secret_id: Digest | None
     secret_grants: Annotated[tuple[Signed | None, ...], Size(MAX_ENROLLED_AT_ONCE)]
 
 
 @dataclass(frozen=True)
 class Work:
-    """Train or evaluate. The body is the model, unless the node has it."""
+    """Run the app's function and upload the update, or upload the kept one again."""
 
     attempt: Attempt
-    header: Blob = field(repr=False)
+    delivery: Delivery
     secret_grants: Annotated[tuple[Signed, ...], Size(MAX_BLINDERS)]
     record_name: Name
     weight_key: Name
-    offer: Attachment
+    layout: Layout | None
+    """The order and dtypes to upload in, where the cohort's differed."""
+    deadline: int
+    """When the server stops waiting, by the node's own clock."""
+    attachment: Attachment
 
 
 @dataclass(frozen=True)
 class Upload:
-    """The body is the blinded, encrypted update; empty after an evaluation."""
-
     ticket: Ticket
+    encoding: Blob | None = field(repr=False)
+    """An `Encoding`, unless there are only metrics. The server parses each kind once."""
+    records: Annotated[tuple[Record, ...], Size(MAX_RECORDS)]
     metrics: Annotated[tuple[Metric, ...], Size(MAX_METRICS)]
     blinded_metrics: Blob = field(repr=False)
-    claim: Attachment
+    attachment: Attachment
+
+
+@dataclass(frozen=True)
+class Overflow:
+    """The update does not fit this attempt's lanes. It is kept for the next."""
+
+    weight: float
+    wider: bool
+    from_zero: Annotated[tuple[str, ...], Size(MAX_ARRAYS)]
+
+
+@dataclass(frozen=True)
+class Abstention:
+    """The node has no data, or no metric that may leave."""
 
 
 @dataclass(frozen=True)
 class Question:
-    """Ask a blinder for the sum of its factors over a cohort."""
-
     attempt: Attempt
-    public_key: bytes
     tickets: Annotated[tuple[Ticket, ...], Size(MAX_NODES)]
-    metrics: Annotated[tuple[Metric, ...], Size(MAX_METRICS)]
+    openings: Annotated[tuple[Opening, ...], Size(MAX_METRICS)]
 
 
 @dataclass(frozen=True)
 class Answer:
-    """The body is the summed factors for the model."""
-
     metric_masks: Blob = field(repr=False)
 
 
 @dataclass(frozen=True)
-class Save:
-    """Verify the last model, which is the body, and keep it."""
+class Decrypt:
+    """Decrypt a sum that is still blinded, for a server that may read every mean."""
 
-    round: int
-    header: Blob = field(repr=False)
+    header: AggregateHeader
+    """Its hash is that of the ciphertexts."""
+
+
+@dataclass(frozen=True, repr=False)
+class Decrypted:
+    """With the plaintexts, what the server needs to decode and check that one sum."""
+
+    plan: Blob
+    check_key: Secret
+    check_mask: Annotated[bytes, Size(16, exact=True)]
 
 
 @dataclass(frozen=True)
-class Saved:
+class Unblind:
+    """Questions for a blinder, of which only the first may concern arrays."""
+
+    public_key: bytes
+    questions: Annotated[tuple[Question, ...], Size(2)]
+    decrypt: Decrypt | None
+
+
+@dataclass(frozen=True)
+class Unblinded:
+    answers: Annotated[tuple[Answer | Refusal, ...], Size(2)]
+    decrypted: Decrypted | Refusal | None
+
+
+@dataclass(frozen=True)
+class Save:
+    """Check a model and keep it."""
+
+    delivery: Delivery
+
+
+@dataclass(frozen=True)
+class End:
+    """Keep the last model, if there is one, and erase the session's secrets in any case."""
+
+    delivery: Delivery | None
+
+
+@dataclass(frozen=True)
+class Done:
     pass
 
 
@@ -309,52 +509,21 @@ class Closed:
 
 @dataclass(frozen=True)
 class Disclose:
-    """Verify an aggregate, and return its mean in the clear."""
+    """Check an aggregate, and give its mean in the clear, or only the hash of that."""
 
-    header: Blob = field(repr=False)
+    delivery: Delivery
     closures: Annotated[tuple[Signed, ...], Size(MAX_BLINDERS)]
+    hash_only: bool
 
 
 @dataclass(frozen=True)
 class Disclosed:
-    """The body is the plain mean."""
+    mean: Digest
 
 
-class Reason(Enum):
-    """All that the server learns of why a node did not answer. The node's log has the rest."""
-
-    MALFORMED = "it could not read the request"
-    INTERNAL = "it failed on the request; its log has the error"
-    APP_FAILED = "its ClientApp failed; its log has the error"
-    BAD_OUTPUT = "its ClientApp's reply cannot be aggregated; its log says why"
-    BUDGET = "its privacy budget does not allow it"
-    BAD_CONFIG = "its node config or its use of noise is wrong; its log says why"
-    MIN_COHORT = "its operator requires a larger min_cohort (ppfl-min-cohort)"
-    REVEAL = "reveal does not allow this, or its operator requires a stricter one (ppfl-max-reveal)"
-    LOOSENED = "the key was made for a stricter reveal, and ppfl-allow-loosening is not set"
-    ROSTER = "the request relies on a node that is not in its roster (ppfl-roster)"
-    BLINDERS = "the request lacks a blinder that it requires (ppfl-blinders)"
-    NO_KEY = "it does not hold the model key"
-    NO_MODEL = "it no longer holds the global model"
-    CLOSED = "the key is closed, because the final model was revealed"
-    CHECK_FAILED = "the global model failed its check"
-    STALE_MODEL = "it has verified a newer global model"
-    LOST_SECRETS = "it has lost its blinding secrets"
-    BAD_TICKET = "an upload has a bad MAC"
-    BAD_COHORT = "the cohort is too small, too large or too heavy"
-    DOMINATED = "one node has too large a share of the weight (ppfl-max-share)"
-    OTHER_COHORT = "it has unblinded this round for another cohort"
-    TOO_LATE = "the deadline has passed by its clock; check that the clocks agree"
-
-
-@dataclass(frozen=True)
-class Refusal:
-    reason: Reason
-    culprits: Annotated[tuple[NodeKey, ...], Size(MAX_NODES)] = ()
-
-
-Order = Greet | Enrol | Work | Question | Save | Close | Disclose
-Result = Refusal | Hello | Enrolled | Upload | Answer | Saved | Closed | Disclosed
+Order = Greet | Enrol | Work | Unblind | Save | End | Close | Disclose
+WorkResult = Upload | Overflow | Abstention
+Result = Refusal | Hello | Enrolled | WorkResult | Unblinded | Done | Closed | Disclosed
 
 
 @dataclass(frozen=True)
@@ -363,7 +532,7 @@ class Request:
     nonce: Nonce
     key_id: KeyId | None
     key_grant: Signed | None
-    receipts: Annotated[tuple[Attachment, ...], Size(MAX_RECEIPTS)]
+    attachments: Annotated[tuple[Attachment, ...], Size(MAX_ATTACHMENTS)]
     order: Order
 
 
@@ -381,5 +550,5 @@ class Reply:
 
     LABEL: ClassVar[str] = "reply"
     request: Digest
-    body: Digest
+    bodies: Digest
     result: Result

@@ -1,118 +1,179 @@
-"""Metrics, summed under the blinding alone: the server reads their mean and no node's value.
+"""Metrics, summed under the blinding alone: the server reads one total of each.
 
-A slot holds ``round(value * weight * 2^128)`` above two counters, of nodes at plus and at minus
-infinity (NaN counts as both), so that a diverged loss shows as it would with FedAvg.
+A slot holds ``round(value * weight * 2**192)``. An integer metric has a second slot for its plain
+value, under a mask of its own, and the blinders unblind only one of the two.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 
 from flower_ppfl.core.protocol import blinding
-from flower_ppfl.core.protocol.messages import MAX_METRICS, Attempt, Metric, Upload
+from flower_ppfl.core.protocol.messages import (
+    MAX_METRICS,
+    MAX_NAME_BYTES,
+    Attempt,
+    Form,
+    Metric,
+    Opening,
+    Upload,
+)
 from flower_ppfl.core.protocol.outcome import Metrics
 from flower_ppfl.errors import DataError, MalformedError
 
 MAX_VALUES = 65_536
-_MAX_NAME_BYTES = 256
-_LARGEST = 2.0**160
-_SCALE = 2**128
-_COUNTER = 2**11
-_MODULUS = 2**352
+_LARGEST = 2**160
+_SCALE = 2**192
+_MODULUS = 2**576
+# No sum of finite values comes near this, and a random slot is below it by a chance of 2**-100.
+_LARGEST_SUM = 2**475
+# A float's rounding error tells which fraction it was, and the errors of a few nodes can be told
+# apart in an exact sum. So each value is moved at random by up to this share of itself.
+_DITHER_BITS = 42
+_DIGITS = 12
+
+
+@dataclass(frozen=True)
+class Total:
+    """What the server learns of a metric: its weighted mean, or its sum."""
+
+    form: Form
+    value: float | list[float]
 
 
 def blind(
-    metrics: Metrics, weight: float, secrets: Sequence[bytes], attempt: Attempt, nonce: bytes
+    metrics: Metrics, weight: float, own_secrets: Sequence[bytes], attempt: Attempt, nonce: bytes
 ) -> tuple[tuple[Metric, ...], bytes]:
-    """Return the metrics' names and lengths, and their weighted, blinded values."""
-    lists = [value if isinstance(value, list) else [value] for value in metrics.values()]
-    shapes = tuple(
-        Metric(name, len(value) if isinstance(value, list) else None)
-        for name, value in metrics.items()
-    )
+    """Return the metrics' descriptions, and their blinded values in each form."""
+    described = describe(metrics)
+    openings = [opening for metric in described for opening in _forms(metric)]
+    slots = [
+        _encode(value, weight if opening.form is Form.MEAN else 1)
+        for opening in openings
+        for value in as_list(metrics[opening.name])
+    ]
+    masks = _masks([(secret, nonce) for secret in own_secrets], attempt, openings)
+    blinded = blinding.add_vectors([slots, masks], len(slots), _MODULUS)
+    return described, blinding.pack_residues(blinded, _MODULUS)
+
+
+def describe(metrics: Metrics) -> tuple[Metric, ...]:
     if (
-        len(shapes) > MAX_METRICS
-        or sum(map(len, lists)) > MAX_VALUES
-        or any(len(name.encode()) > _MAX_NAME_BYTES for name in metrics)
+        len(metrics) > MAX_METRICS
+        or sum(len(as_list(value)) for value in metrics.values()) > MAX_VALUES
+        or any(len(name.encode()) > MAX_NAME_BYTES for name in metrics)
     ):
         raise DataError(
-            f"A reply may have {MAX_METRICS} metrics, with names of up to {_MAX_NAME_BYTES} "
+            f"A reply may have {MAX_METRICS} metrics, with names of up to {MAX_NAME_BYTES} "
             f"bytes and {MAX_VALUES:,} numbers in all. Report fewer."
         )
-    slots = [_encode(value, weight) for values in lists for value in values]
-    masks = _masks([(secret, nonce) for secret in secrets], attempt, shapes)
-    blinded = blinding.add_vectors([slots, masks], len(slots), _MODULUS)
-    return shapes, blinding.pack_residues(blinded, _MODULUS)
+    return tuple(
+        Metric(
+            name,
+            len(value) if isinstance(value, list) else None,
+            all(isinstance(number, int) for number in as_list(value)),
+        )
+        for name, value in metrics.items()
+    )
+
+
+def as_list(value: float | list[float]) -> list[float]:
+    return value if isinstance(value, list) else [value]
 
 
 def summed_masks(
-    sources: Sequence[tuple[bytes, bytes]], attempt: Attempt, shapes: Sequence[Metric]
+    sources: Sequence[tuple[bytes, bytes]], attempt: Attempt, openings: Sequence[Opening]
 ) -> bytes:
     """Return a blinder's answer for a cohort, given each member's (secret, nonce)."""
-    return blinding.pack_residues(_masks(sources, attempt, shapes), _MODULUS)
+    _require_limits(openings)
+    return blinding.pack_residues(_masks(sources, attempt, openings), _MODULUS)
 
 
-def parse(shapes: Sequence[Metric], data: bytes) -> dict[Metric, list[int]]:
-    """Split blinded values or masks by metric, or raise `MalformedError`."""
-    slots = iter(blinding.unpack_residues(data, _total_count(shapes), _MODULUS))
-    return {shape: [next(slots) for _ in range(_count(shape))] for shape in shapes}
+def parse(upload: Upload) -> dict[Opening, list[int]]:
+    """Split an upload's blinded values by metric and form, or raise `MalformedError`."""
+    _require_limits(upload.metrics)
+    return _split([o for metric in upload.metrics for o in _forms(metric)], upload.blinded_metrics)
 
 
-def common(uploads: Sequence[Upload]) -> tuple[Metric, ...]:
+def common(uploads: Iterable[Upload]) -> list[Metric]:
     """Return the metrics that every upload has. Others would be a smaller cohort's sum."""
-    shared = set.intersection(*(set(upload.metrics) for upload in uploads))
-    return tuple(shape for shape in uploads[0].metrics if shape in shared)
+    kinds = [{(m.name, m.length): m.integer for m in upload.metrics} for upload in uploads]
+    return [
+        Metric(*key, all(kind[key] for kind in kinds))
+        for key in kinds[0]
+        if all(key in kind for kind in kinds)
+    ]
 
 
-def unblind(uploads: Sequence[Upload], shapes: Sequence[Metric], masks: Iterable[bytes]) -> Metrics:
-    """Return the weighted means, given every blinder's masks."""
-    blinded = [parse(upload.metrics, upload.blinded_metrics) for upload in uploads]
-    answers = [parse(shapes, data) for data in masks]
-    weight = sum((Fraction(upload.ticket.share.weight) for upload in uploads), Fraction())
-    means: dict[str, float | list[float]] = {}
-    for shape in shapes:
-        terms = [slots[shape] for slots in blinded]
-        terms += [[-mask for mask in slots[shape]] for slots in answers]
-        sums = blinding.add_vectors(terms, _count(shape), _MODULUS)
-        values = [_decode(slot, weight) for slot in sums]
-        means[shape.name] = values[0] if shape.length is None else values
-    return means
+def unblind(
+    uploads: Sequence[Upload], openings: Sequence[Opening], masks: Iterable[bytes], *, summing: bool
+) -> Mapping[str, Total]:
+    """Return the totals, given every blinder's masks. In a secure sum all weights are 1."""
+    blinded, answers = list(map(parse, uploads)), [_split(openings, data) for data in masks]
+    weight = sum((Fraction(upload.ticket.member.weight) for upload in uploads), Fraction())
+    integers = {metric.name for metric in common(uploads) if metric.integer}
+    totals = {}
+    for opening in openings:
+        terms = [slots[opening] for slots in blinded]
+        terms += [[-mask for mask in slots[opening]] for slots in answers]
+        form = Form.SUM if summing else opening.form
+        values = [
+            _decode(slot, weight if form is Form.MEAN else None, opening.name in integers)
+            for slot in blinding.add_vectors(terms, _count(opening), _MODULUS)
+        ]
+        totals[opening.name] = Total(form, values[0] if opening.length is None else values)
+    return totals
+
+
+def _forms(metric: Metric) -> list[Opening]:
+    # The plain sum of ratios such as correct / total would give the counts away.
+    return [
+        Opening(metric.name, metric.length, f) for f in Form if metric.integer or f is Form.MEAN
+    ]
 
 
 def _masks(
-    sources: Sequence[tuple[bytes, bytes]], attempt: Attempt, shapes: Sequence[Metric]
+    sources: Sequence[tuple[bytes, bytes]], attempt: Attempt, openings: Sequence[Opening]
 ) -> list[int]:
-    def streams() -> Iterator[int]:
-        for shape in shapes:
-            purpose = f"metric/{shape.length}/{shape.name}"
-            yield from blinding.summed_factors(sources, attempt, purpose, _count(shape), _MODULUS)
-
-    _total_count(shapes)
-    return list(streams())
-
-
-def _count(shape: Metric) -> int:
-    return 1 if shape.length is None else shape.length
+    return [
+        mask
+        for o in openings
+        for mask in blinding.summed_factors(
+            sources, attempt, f"metric/{o.form}/{o.length}/{o.name}", _count(o), _MODULUS
+        )
+    ]
 
 
-def _total_count(shapes: Sequence[Metric]) -> int:
-    total = sum(map(_count, shapes))
-    if total > MAX_VALUES or len({shape.name for shape in shapes}) < len(shapes):
+def _split(openings: Sequence[Opening], data: bytes) -> dict[Opening, list[int]]:
+    slots = iter(blinding.unpack_residues(data, sum(map(_count, openings)), _MODULUS))
+    return {opening: [next(slots) for _ in range(_count(opening))] for opening in openings}
+
+
+def _count(metric: Metric | Opening) -> int:
+    return 1 if metric.length is None else metric.length
+
+
+def _require_limits(metrics: Sequence[Metric | Opening]) -> None:
+    if sum(map(_count, metrics)) > MAX_VALUES or len({m.name for m in metrics}) < len(metrics):
         raise MalformedError("there are too many metrics, or two with one name")
-    return total
 
 
 def _encode(value: float, weight: float) -> int:
-    if math.isnan(value):
-        return _COUNTER + 1
-    if abs(value) > _LARGEST:
-        return _COUNTER if value > 0 else 1
-    return round(Fraction(value) * Fraction(weight) * _SCALE) * _COUNTER**2
+    if not abs(value) <= _LARGEST:
+        # A count of such nodes beside the sum of the others would expose a lone finite value.
+        return secrets.randbelow(_MODULUS)
+    slot = round(Fraction(value) * Fraction(weight) * _SCALE)
+    spread = 0 if value == int(value) else abs(slot) >> _DITHER_BITS
+    return slot + secrets.randbelow(2 * spread + 1) - spread
 
 
-def _decode(slot: int, weight: Fraction) -> float:
-    total, counters = divmod(slot - _MODULUS if slot >= _MODULUS // 2 else slot, _COUNTER**2)
-    above, below = divmod(counters, _COUNTER)
-    if above or below:
-        return (math.inf if above else 0.0) - (math.inf if below else 0.0)
-    return float(total / (weight * _SCALE))
+def _decode(slot: int, weight: Fraction | None, integer: bool) -> float:
+    total = slot - _MODULUS if slot >= _MODULUS // 2 else slot
+    if abs(total) > _LARGEST_SUM:
+        return math.nan
+    if integer and weight is None:
+        return total // _SCALE
+    value = float(Fraction(total, _SCALE) / (weight or 1))
+    return value if integer or value.is_integer() else float(f"{value:.{_DIGITS}g}")

@@ -1,5 +1,7 @@
 """The global model as it travels: a header, and a body that is plain or an aggregate."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -8,69 +10,121 @@ import numpy as np
 
 from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.core.ciphers.streams import digest
-from flower_ppfl.core.protocol import wire
-from flower_ppfl.core.protocol.messages import ModelHeader, Origin
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol import release_1, wire
 from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.errors import MalformedError
+
+AnyAggregate = m.AggregateHeader | release_1.AggregateHeader
+_CHUNK = 2**20
 
 
 @dataclass(frozen=True, repr=False)
 class GlobalModel:
-    """The header stays encoded: it lists the cohort, and goes to every node."""
+    """A model's header, which names its body. Bodies are large, so they are passed separately."""
 
     frame: bytes
-    body: bytes
 
     @classmethod
-    def plain(cls, arrays: Arrays) -> Self:
-        return cls.of(Layout.of(arrays), None, pack_arrays(arrays))
+    def of(cls, header: m.PlainHeader | m.AggregateHeader) -> Self:
+        return cls(wire.encode(m.ModelHeader(header)))
 
     @classmethod
-    def of(cls, layout: Layout, origin: Origin | None, body: bytes) -> Self:
-        return cls(wire.encode(ModelHeader(layout, origin, body_digest(body))), body)
+    def plain(
+        cls, arrays: Arrays, server_round: int = 0, inputs: tuple[m.Input, ...] = ()
+    ) -> tuple[Self, bytes]:
+        body = pack_arrays(arrays)
+        return cls.of(
+            m.PlainHeader(server_round, Layout.of(arrays), inputs, body_digest(body))
+        ), body
 
     @cached_property
-    def header(self) -> ModelHeader:
-        return wire.decode(ModelHeader, self.frame)
+    def header(self) -> m.PlainHeader | AnyAggregate:
+        if wire.has_version(self.frame, release_1.VERSION):
+            return release_1.read_header(self.frame)
+        return wire.decode(m.ModelHeader, self.frame).content
 
     @cached_property
     def id(self) -> bytes:
         return digest("model", self.frame)
 
     @property
-    def encrypted(self) -> bool:
-        return self.header.origin is not None
+    def aggregate(self) -> AnyAggregate | None:
+        return None if isinstance(self.header, m.PlainHeader) else self.header
+
+    @property
+    def layout(self) -> Layout:
+        header = self.header
+        return header.encoding.layout if isinstance(header, m.AggregateHeader) else header.layout
+
+    @property
+    def inputs(self) -> tuple[m.Input, ...]:
+        if isinstance(self.header, m.AggregateHeader):
+            return self.header.encoding.inputs
+        return self.header.inputs if isinstance(self.header, m.PlainHeader) else ()
+
+    @property
+    def round(self) -> int:
+        header = self.header
+        return header.round if isinstance(header, m.PlainHeader) else header.attempt.round
 
     @property
     def generation(self) -> int:
-        return self.header.origin.attempt.generation if self.header.origin else 0
+        return self.aggregate.attempt.generation if self.aggregate else 0
 
-    def require_intact(self) -> None:
-        if body_digest(self.body) != self.header.body:
+    def require_intact(self, body: bytes) -> None:
+        if body_digest(body) != self.header.body:
             raise MalformedError("the global model was damaged on its way")
 
-    def plain_arrays(self) -> Arrays:
-        self.require_intact()
-        return unpack_arrays(self.header.layout, self.body)
+
+def empty_model() -> GlobalModel:
+    """The starting model of a sum, and of a training that release 0.1 began."""
+    return GlobalModel.plain({})[0]
 
 
 def body_digest(body: bytes) -> bytes:
     return digest("body", body)
 
 
-def layout_digest(layout: Layout) -> bytes:
-    return digest("layout", wire.encode(layout))
+def bodies_digest(bodies: m.Bodies) -> bytes:
+    return digest("bodies", *(bodies.get(name, b"") for name in m.Body))
+
+
+def distance(model: Arrays, previous: Arrays) -> float:
+    """Return the L2 norm of the change in the float arrays. A new array changed from zero."""
+    total = 0.0
+    for name, array in model.items():
+        if array.dtype.kind not in "fc":
+            continue
+        known = name in previous and previous[name].shape == array.shape
+        new, old = (
+            array.reshape(-1),
+            (previous[name] if known else np.zeros_like(array)).reshape(-1),
+        )
+        for start in range(0, new.size, _CHUNK):
+            a, b = new[start : start + _CHUNK], old[start : start + _CHUNK]
+            changed = (a != b) & (a == a)  # A mask of infinities or NaN has not moved.
+            change = a[changed].astype(np.result_type(a, np.float64)) - b[changed]
+            total += float(np.sum(np.abs(change) ** 2))
+    return math.sqrt(total)
+
+
+def raw_values(arrays: Arrays) -> Iterator[memoryview]:
+    """Yield each array's bytes, little-endian and in row order."""
+    for array in arrays.values():
+        yield (
+            np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+            .reshape(-1)
+            .view(np.uint8)
+            .data
+        )
 
 
 def pack_arrays(arrays: Arrays) -> bytes:
-    """Join the arrays' values, little-endian and in row order."""
-    return b"".join(
-        np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).data
-        for array in arrays.values()
-    )
+    return b"".join(raw_values(arrays))
 
 
-def unpack_arrays(layout: Layout, body: bytes) -> Arrays:
+def unpack_arrays(layout: Layout, body: bytes | memoryview) -> Arrays:
     """Undo `pack_arrays`. The arrays are read-only views of ``body``."""
     dtypes = [np.dtype(spec.dtype).newbyteorder("<") for spec in layout.arrays]
     specs = list(zip(layout.arrays, dtypes, strict=True))

@@ -1,4 +1,4 @@
-"""What a node's own train or evaluate function produced, before it is protected."""
+"""What a node's own function produced, before it is blinded and encrypted."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,23 +6,25 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from flower_ppfl.core.protocol.messages import Record
+
 Arrays = dict[str, NDArray[Any]]
 Metrics = Mapping[str, float | list[float]]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A node's result for one message."""
-
     weight: float
-    """Its weight in the mean, which the server reads."""
+    """Its weight in the mean, which the server reads. With 0, the node abstains."""
     data_size: int
-    """The number of records that it claims a reward for."""
+    """The number of records that others may know it to have."""
     arrays: Arrays = field(repr=False)
     """The trained model; empty after an evaluation."""
     metrics: Metrics = field(repr=False)
-    """Its numeric metrics, without the weight."""
+    """The numeric metrics that leave only inside a sum."""
     largest_step: float | None = None
     """Under update noise, a bound on how far any value is from the model that the node got."""
     shares_noise: bool = False
     """Whether its noise is only a share, so that its privacy rests on the whole cohort."""
+    records: tuple[Record, ...] = field(default=(), repr=False)
+    attachment: bytes = field(default=b"", repr=False)

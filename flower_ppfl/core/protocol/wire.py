@@ -18,11 +18,15 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 from flower_ppfl.errors import DataError, MalformedError
 
-VERSION = 1
+VERSION = 2
 MAX_FRAME_BYTES = 32 * 2**20
 _MAGIC = b"PPFL"
 
 T = TypeVar("T")
+
+
+class VersionError(MalformedError):
+    """The frame is of another version of the protocol."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,24 +40,28 @@ class Size:
 _DEFAULT_SIZE = Size(65_535)
 
 
-def encode(message: object) -> bytes:
+def encode(message: object, version: int = VERSION) -> bytes:
     """Return a message's frame."""
-    out = bytearray(_MAGIC + bytes([VERSION]))
+    out = bytearray(_MAGIC + bytes([version]))
     kind: type = type(message)
     _codec(kind).write(message, out)
     return bytes(out)
 
 
-def decode(kind: type[T], frame: bytes) -> T:
+def has_version(frame: bytes, version: int) -> bool:
+    return frame.startswith(_MAGIC + bytes([version]))
+
+
+def decode(kind: type[T], frame: bytes, version: int = VERSION) -> T:
     """Parse a frame, or raise `MalformedError`. No length is believed before it is checked."""
     if len(frame) > MAX_FRAME_BYTES:
         raise MalformedError(f"a message is larger than {MAX_FRAME_BYTES} bytes")
     reader = _Reader(frame)
     if reader.take(len(_MAGIC)) != _MAGIC:
         raise MalformedError("the bytes are not a flower-ppfl message")
-    if (version := reader.number(1)) != VERSION:
-        raise MalformedError(
-            f"the peer speaks protocol version {version}, and this side version {VERSION}; "
+    if (found := reader.number(1)) != version:
+        raise VersionError(
+            f"the peer speaks protocol version {found}, and this side version {version}; "
             "install the same release of flower-ppfl on both"
         )
     hint: type = kind
@@ -175,7 +183,7 @@ def _tuple(item: _Codec, size: Size) -> _Codec:
 
 def _union(hints: Sequence[Any]) -> _Codec:
     codecs = [_codec_for_field(hint) for hint in hints]
-    kinds = [getattr(hint, "__origin__", hint) for hint in hints]
+    kinds = [getattr(hint, "__origin__", hint) for hint in hints]  # Without any `Annotated`.
 
     def write(value: Any, out: bytearray) -> None:
         out.append(index := kinds.index(type(value)))

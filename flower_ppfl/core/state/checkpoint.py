@@ -1,119 +1,205 @@
-"""The server's checkpoint of a training: the public key and the models, as the server holds them.
+"""The server's checkpoint of a training: the public key, and the models as the server holds them.
 
 A manifest names the files that hold the models' bodies. Those are written first and removed last,
 so a crash at any point leaves a whole checkpoint.
 """
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from flower_ppfl.core import storage
-from flower_ppfl.core.ciphers.keys import PublicKey
-from flower_ppfl.core.protocol.incentives import Contribution, Participant
-from flower_ppfl.core.protocol.models import GlobalModel
-from flower_ppfl.core.protocol.server.lineage import Snapshot
+from flower_ppfl.core.ciphers.paillier.keys import PublicKey
+from flower_ppfl.core.ciphers.streams import digest
+from flower_ppfl.core.protocol.messages import Form, Reveal
+from flower_ppfl.core.protocol.models import GlobalModel, empty_model
+from flower_ppfl.core.protocol.server.training import (
+    Contributor,
+    Key,
+    Snapshot,
+    Stage,
+    Training,
+    Verdict,
+)
 from flower_ppfl.errors import ConfigError, MalformedError, StorageError
 
-_VERSION = 1
-_MANIFEST = "checkpoint.json"
+_VERSION = 2
+MANIFEST = "checkpoint.json"
+# Besides the starting model there are two aggregates, which may each be three times as large.
+_ROOM = 7
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    public_key: PublicKey
-    good: Snapshot
-    candidate: Snapshot | None
+class CheckpointStore:
+    """One training's folder, which one run at a time may hold. Its name is known with the key."""
 
-
-class CheckpointFolder:
-    """One training's folder, which one run at a time may hold."""
-
-    def __init__(self, server_folder: Path, training_id: str) -> None:
-        self._folder = server_folder / "trainings" / training_id
-        lock_file = storage.private_folder(self._folder) / ".lock"
-        self._lock = FileLock(lock_file, timeout=0, mode=0o600)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise StorageError(
-                f"Another run is working on training {training_id}. Stop it, or wait for it."
-            ) from None
+    def __init__(self, server_folder: Path, app: str) -> None:
+        self._trainings, self._app = server_folder / "trainings", app
+        self._folder: Path | None = None
+        self._lock: FileLock | None = None
+        self._unwritten: dict[GlobalModel, bytes] = {}
 
     def release(self) -> None:
-        self._lock.release()
+        if self._lock:
+            self._lock.release()
 
-    def save(self, checkpoint: Checkpoint, *, app: str, finished: bool) -> None:
-        snapshots = {"good": checkpoint.good, "candidate": checkpoint.candidate}
-        bodies = {self._body_path(s.model): s.model.body for s in snapshots.values() if s}
-        for path, body in bodies.items():
-            if not path.exists():
-                with storage.atomic_file(path) as file:
-                    file.write(body)
-        fields = {"app": app, "finished": finished, "key": checkpoint.public_key.to_bytes().hex()}
-        fields |= {name: _describe(s) if s else None for name, s in snapshots.items()}
-        storage.write_document(self._folder / _MANIFEST, "checkpoint", _VERSION, fields)
-        for path in set(self._folder.glob("*.body")) - bodies.keys():
+    def put(self, model: GlobalModel, body: bytes) -> None:
+        if self._folder is None:
+            storage.require_room(self._trainings, _ROOM * len(body))
+            self._unwritten[model] = body
+        elif not (path := self._path(model)).exists():
+            with storage.atomic_file(path) as file:
+                file.write(body)
+
+    def body(self, model: GlobalModel) -> bytes:
+        if model == empty_model():
+            return b""
+        return self._unwritten[model] if self._folder is None else self._path(model).read_bytes()
+
+    def save(self, training: Training) -> None:
+        if (key := training.key) is None:
+            return
+        folder = self._folder or self._hold(key.id)
+        while self._unwritten:
+            self.put(*self._unwritten.popitem())
+        # It tells whose training this is even if the manifest is damaged.
+        (folder / _app_marker(self._app)).touch(0o600)
+        fields = {
+            "app": self._app,
+            "stage": key.stage.value,
+            "key": key.public.to_bytes().hex(),
+            "made_for": key.made_for,
+            "start": training.start.frame.hex(),
+            "good": _snapshot_fields(training.good),
+            "candidate": training.candidate and _snapshot_fields(training.candidate),
+            "forms": training.forms,
+            "groups": [[identity.hex() for identity in group] for group in training.groups],
+            "evaluated": training.evaluated.hex(),
+            "verdicts": [
+                [v.run_id, v.round, _cohort_fields(v.cohort), v.problem] for v in training.verdicts
+            ],
+        }
+        storage.write_document(folder / MANIFEST, "checkpoint", _VERSION, fields)
+        for path in set(folder.glob("*.body")) - set(map(self._path, training.models)):
             path.unlink()
 
-    def load(self) -> Checkpoint:
-        path = self._folder / _MANIFEST
-        manifest = storage.read_document(path, "checkpoint", _VERSION)
+    def load(self, training_id: str) -> Training:
+        path = self._hold(training_id) / MANIFEST
+        manifest = read_manifest(path)
         try:
-            return Checkpoint(
-                PublicKey.from_bytes(bytes.fromhex(manifest["key"])),
-                self._restore(manifest["good"]),
-                self._restore(manifest["candidate"]) if manifest["candidate"] else None,
+            made_for = manifest["made_for"] and Reveal(manifest["made_for"])
+            training = Training(
+                start=GlobalModel(bytes.fromhex(manifest["start"])),
+                good=_snapshot(manifest["good"]),
+                candidate=manifest["candidate"] and _snapshot(manifest["candidate"]),
+                key=Key(
+                    PublicKey.from_bytes(bytes.fromhex(manifest["key"])),
+                    made_for,
+                    Stage(manifest["stage"]),
+                ),
+                forms={name: Form(form) for name, form in manifest["forms"].items()},
+                groups=[list(map(bytes.fromhex, group)) for group in manifest["groups"]],
+                evaluated=bytes.fromhex(manifest["evaluated"]),
+                verdicts=[
+                    Verdict(run, n, _cohort(cohort), why)
+                    for run, n, cohort, why in manifest["verdicts"]
+                ],
             )
-        except (KeyError, TypeError, ValueError, MalformedError, FileNotFoundError):
+            models = [model for model in dict.fromkeys(training.models) if model.header]
+        except (KeyError, TypeError, ValueError, AttributeError, MalformedError):
             raise storage.damaged(path, "checkpoint") from None
+        for model in models:
+            try:
+                model.require_intact(self.body(model))
+            except (MalformedError, FileNotFoundError):
+                raise storage.damaged(self._path(model), "checkpoint") from None
+        return training
 
-    def _restore(self, entry: dict[str, Any]) -> Snapshot:
-        frame = bytes.fromhex(entry["header"])
-        model = GlobalModel(frame, self._body_path(GlobalModel(frame, b"")).read_bytes())
-        model.require_intact()
-        cohort = tuple(
-            Contribution(
-                Participant(node_id, bytes.fromhex(identity), bytes.fromhex(account)),
-                weight,
-                bytes.fromhex(claim),
-            )
-            for node_id, identity, account, weight, claim in entry["cohort"]
-        )
-        return Snapshot(int(entry["round"]), model, cohort)
+    def _hold(self, training_id: str) -> Path:
+        folder = self._trainings / training_id
+        self._lock = lock_training(folder)
+        self._folder = folder
+        storage.sweep(folder, "", 0)
+        return folder
 
-    def _body_path(self, model: GlobalModel) -> Path:
+    def _path(self, model: GlobalModel) -> Path:
+        assert self._folder is not None
         return self._folder / f"{model.id.hex()[:32]}.body"
+
+
+def lock_training(folder: Path) -> FileLock:
+    lock = FileLock(storage.private_folder(folder) / ".lock", timeout=0, mode=0o600)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise StorageError(
+            f"Another run is working on training {folder.name}. Stop it, or wait for it."
+        ) from None
+    return lock
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    manifest = storage.read_document(path, "checkpoint", _VERSION, 1)
+    if manifest["version"] == 1:
+        stage = Stage.FINISHED if manifest.get("finished") else Stage.OPEN
+        manifest |= {"stage": stage.value, "made_for": None, "start": empty_model().frame.hex()}
+        manifest |= {"forms": {}, "groups": [], "evaluated": "", "verdicts": []}
+    return manifest
 
 
 def find_training(server_folder: Path, resume: bool | str, app: str) -> str | None:
     """Return the training that ``resume`` names: for True, the app's last if it is unfinished."""
     trainings = server_folder / "trainings"
     if isinstance(resume, str):
-        if (
-            not re.fullmatch("[0-9a-f]{32}", resume)
-            or not (trainings / resume / _MANIFEST).exists()
-        ):
+        if not re.fullmatch("[0-9a-f]{32}", resume) or not (trainings / resume / MANIFEST).exists():
             raise ConfigError(
                 f"There is no checkpoint of training {resume!r} in {trainings}. Pass the id that "
                 "the earlier run logged, and give this run the same FLOWER_PPFL_HOME."
             )
         return resume
-    paths = trainings.glob(f"*/{_MANIFEST}") if resume else ()
+    paths = trainings.glob(f"*/{MANIFEST}") if resume else ()
     for path in sorted(paths, key=lambda path: path.stat().st_mtime_ns, reverse=True):
-        manifest = storage.read_document(path, "checkpoint", _VERSION)
-        if manifest.get("app") == app:
-            return None if manifest.get("finished") else path.parent.name
+        markers = [marker.name for marker in path.parent.glob("*.app")]
+        if markers and _app_marker(app) not in markers:
+            continue
+        manifest = read_manifest(path)
+        newest = manifest.get("candidate") or manifest.get("good") or {}
+        # A training without a round has nothing to go on from.
+        if manifest.get("app") == app and newest.get("round") != 0:
+            return path.parent.name if manifest.get("stage") == Stage.OPEN.value else None
     return None
 
 
-def _describe(snapshot: Snapshot) -> dict[str, Any]:
-    cohort = [
-        [who.node_id, who.identity.hex(), who.account.hex(), entry.weight, entry.claim.hex()]
-        for entry in snapshot.cohort
-        for who in [entry.participant]
-    ]
+def _app_marker(app: str) -> str:
+    return f"{digest('app', app.encode()).hex()[:32]}.app"
+
+
+def _snapshot_fields(snapshot: Snapshot) -> dict[str, Any]:
+    cohort = _cohort_fields(snapshot.cohort)
     return {"round": snapshot.round, "header": snapshot.model.frame.hex(), "cohort": cohort}
+
+
+def _snapshot(fields: dict[str, Any]) -> Snapshot:
+    model = GlobalModel(bytes.fromhex(fields["header"]))
+    return Snapshot(int(fields["round"]), model, _cohort(fields["cohort"]))
+
+
+def _cohort_fields(cohort: tuple[Contributor, ...]) -> list[list[Any]]:
+    return [
+        [c.node_id, c.identity.hex(), c.greeting.hex(), c.weight, c.attachment.hex()]
+        for c in cohort
+    ]
+
+
+def _cohort(rows: list[list[Any]]) -> tuple[Contributor, ...]:
+    return tuple(
+        Contributor(
+            node_id,
+            bytes.fromhex(identity),
+            bytes.fromhex(greeting),
+            weight,
+            bytes.fromhex(attachment),
+        )
+        for node_id, identity, greeting, weight, attachment in rows
+    )

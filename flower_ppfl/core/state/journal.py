@@ -1,21 +1,19 @@
-"""The server's account of a run, from which reports are made. It holds nothing secret."""
+"""The server's account of a run, from which reports are made. It holds nothing secret.
 
+The first line describes the run. Each further line has the run's status, and entries for rounds,
+which replace any earlier entry of the same number.
+"""
+
+import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from flower_ppfl.core import storage
+from flower_ppfl.core.protocol.server.link import Step as Step
 
-_VERSION = 1
-
-
-@dataclass
-class Step:
-    """One trip to the nodes and back. Bytes are summed over the nodes."""
-
-    name: str
-    seconds: float
-    bytes_sent: int
-    bytes_received: int
+_VERSION = 2
+_IDLE_DRAFT_SECONDS = 600
 
 
 @dataclass
@@ -55,24 +53,40 @@ class Journal:
     """Ends as "finished" or "failed"."""
     rounds: list[RoundEntry] = field(default_factory=list)
 
-    def save(self, server_folder: Path) -> None:
-        path = server_folder / "runs" / f"{self.run_id}-{self.training_id}.json"
-        storage.write_document(path, "journal", _VERSION, {"run": asdict(self)})
+
+class JournalFile:
+    """Appends to a run's journal, so that a late round costs what an early one does."""
+
+    def __init__(self, server_folder: Path, journal: Journal) -> None:
+        name = f"{journal.run_id}-{journal.training_id}-{int(journal.started * 1000)}.jsonl"
+        self._path = server_folder / "runs" / name
+        storage.sweep(self._path.parent, "", _IDLE_DRAFT_SECONDS)
+        with storage.atomic_file(self._path) as file:
+            file.write(storage.document_line("journal", _VERSION, {"run": asdict(journal)}))
+
+    def append(self, entries: Iterable[RoundEntry], status: str = "running") -> None:
+        line = {"rounds": [asdict(entry) for entry in entries], "status": status}
+        storage.append(self._path, json.dumps(line).encode() + b"\n")
 
 
 def load_journals(server_folder: Path) -> list[Journal]:
     """Return the journals of a server's runs, oldest first."""
-    journals = [_load(path) for path in (server_folder / "runs").glob("*.json")]
+    journals = [_load(path) for path in (server_folder / "runs").glob("[!.]*.json*")]
     return sorted(journals, key=lambda journal: journal.started)
 
 
 def _load(path: Path) -> Journal:
-    document = storage.read_document(path, "journal", _VERSION)
+    data = path.read_bytes()
+    # Version 1 is one document. In version 2, what follows the last newline was cut by a crash.
+    first, *lines = [data] if path.suffix == ".json" else data.split(b"\n")[:-1] or [b""]
+    document = storage.parse_document(path, first, "journal", _VERSION, 1)
     try:
+        parts = [document["run"], *map(json.loads, lines)]
+        entries = {entry["number"]: entry for part in parts for entry in part["rounds"]}
         rounds = [
             RoundEntry(**entry | {"steps": [Step(**step) for step in entry["steps"]]})
-            for entry in document["run"]["rounds"]
+            for entry in entries.values()
         ]
-        return Journal(**document["run"] | {"rounds": rounds})
-    except (KeyError, TypeError):
+        return Journal(**document["run"] | {"rounds": rounds, "status": parts[-1]["status"]})
+    except (KeyError, TypeError, ValueError):
         raise storage.damaged(path, "journal") from None

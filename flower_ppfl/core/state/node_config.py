@@ -13,13 +13,14 @@ _KEYS = [
     f"ppfl-{name}"
     for name in (
         *("home", "role", "roster", "blinders", "min-cohort", "max-reveal", "max-share"),
-        *("allow-loosening", "data-size", "payout-address"),
+        *("allow-loosening", "allow-mixed-config", "public-evaluation"),
+        *("data-size", "payout-address"),
         *("cap-device", "cap-dp-sgd", "cap-update", "cap-delta"),
     )
 ]
 
 
-def read_policy(config: Mapping[str, object]) -> Policy:
+def read_policy(config: Mapping[str, object], max_share: float) -> Policy:
     """Return the node's policy. A misspelt pin would protect nothing, so it is an error."""
     for key in config:
         if key.lower().startswith("ppfl") and key not in _KEYS:
@@ -30,21 +31,28 @@ def read_policy(config: Mapping[str, object]) -> Policy:
     min_cohort = config.get("ppfl-min-cohort", SMALLEST_COHORT)
     if type(min_cohort) is not int or min_cohort < SMALLEST_COHORT:
         raise ConfigError(f"ppfl-min-cohort must be a whole number from {SMALLEST_COHORT}.")
-    max_share = config.get("ppfl-max-share", 1.0)
-    if not isinstance(max_share, int | float) or max_share is True or not 0 < max_share <= 1:
-        raise ConfigError("ppfl-max-share must be a number above 0 and up to 1, such as 0.5.")
-    allow_loosening = config.get("ppfl-allow-loosening", False)
-    if not isinstance(allow_loosening, bool):
-        raise ConfigError("ppfl-allow-loosening must be true or false, without quotes.")
     return Policy(
         marked_blinder=_choice(config, "ppfl-role", ["blinder", "trainer"]) == "blinder",
         roster=None if roster is None else frozenset(roster),
         blinders=_blinders(config.get("ppfl-blinders"), roster),
         min_cohort=min_cohort,
         max_reveal=Reveal(_choice(config, "ppfl-max-reveal", list(Reveal))),
-        max_share=float(max_share),
-        allow_loosening=allow_loosening,
+        max_share=checked_share("ppfl-max-share", config.get("ppfl-max-share", max_share)),
+        allow_loosening=_flag(config, "ppfl-allow-loosening"),
+        allow_mixed_config=_flag(config, "ppfl-allow-mixed-config"),
     )
+
+
+def checked_share(name: str, value: object) -> float:
+    if not isinstance(value, int | float) or value is True or not 0 < value <= 1:
+        raise ConfigError(f"{name} must be a number above 0 and up to 1, such as 0.5.")
+    return float(value)
+
+
+def _flag(config: Mapping[str, object], key: str) -> bool:
+    if not isinstance(value := config.get(key, False), bool):
+        raise ConfigError(f"{key} must be true or false, without quotes.")
+    return value
 
 
 def _choice(config: Mapping[str, object], key: str, choices: list[str]) -> str:

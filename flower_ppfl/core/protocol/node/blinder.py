@@ -1,116 +1,127 @@
-"""The blinder: it issues each node's secret, and gives one sum of factors for each round."""
+"""The blinder: it issues each node's secret, and gives one sum of factors for each phase."""
 
 import hmac
-import math
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-from flower_ppfl.core.ciphers.cipher import blinded_count
-from flower_ppfl.core.ciphers.keys import PublicKey
+from flower_ppfl.core.ciphers.paillier.keys import PublicKey
+from flower_ppfl.core.ciphers.sizing import weights_fit
 from flower_ppfl.core.ciphers.streams import derive, digest
 from flower_ppfl.core.protocol import blinding, metrics, wire
-from flower_ppfl.core.protocol.identity import Identity
-from flower_ppfl.core.protocol.messages import (
-    Answer,
-    Blinder,
-    Phase,
-    Question,
-    Reason,
-    Signed,
-    Terms,
-    Ticket,
-)
+from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.node import grants
-from flower_ppfl.core.protocol.node.host import Store
+from flower_ppfl.core.protocol.node.context import Node
+from flower_ppfl.core.protocol.node.host import Table
 from flower_ppfl.core.protocol.node.policy import Policy, Refused
 from flower_ppfl.errors import MalformedError
 
 _MASTER = "master-secret"
 
 
-class Issuer:
-    """One run's blinder. Its master secret and its answers share a shelf, and so a fate."""
+@dataclass
+class Blinder:
+    """Its master secret and its answers are in one table, so it cannot lose only the answers."""
 
-    def __init__(self, identity: Identity, policy: Policy, store: Store, terms: Terms) -> None:
-        self._identity = identity
-        self._policy = policy
-        self._store = store
-        self._terms = terms
+    node: Node
 
-    def epoch(self) -> bytes | None:
-        with self._store.blinder_shelf(self._terms.session) as shelf:
-            master = shelf.get(_MASTER)
-        return _epoch(master) if master else None
+    def secret_id(self) -> bytes | None:
+        with self.node.store.session_table() as table:
+            master = table.get(_MASTER)
+        return _secret_id(master) if master else None
 
-    def issue(self, cards: Iterable[Signed]) -> tuple[bytes, tuple[Signed | None, ...]]:
-        with self._store.blinder_shelf(self._terms.session) as shelf:
-            shelf[_MASTER] = master = shelf.get(_MASTER) or os.urandom(32)
-        epoch = _epoch(master)
-        return epoch, grants.issue(
-            self._identity,
-            self._policy,
-            self._terms,
-            epoch,
-            cards,
-            lambda node: self._node_secret(master, node),
-        )
+    def issue(self, cards: Iterable[m.Signed]) -> tuple[bytes, tuple[m.Signed | None, ...]]:
+        with self.node.store.session_table() as table:
+            table[_MASTER] = master = table.get(_MASTER) or os.urandom(32)
+        secret_id = _secret_id(master)
+        issued = grants.issue(self.node, secret_id, cards, lambda to: self._secret_of(master, to))
+        return secret_id, issued
 
-    def answer(self, question: Question, now: float) -> tuple[Answer, bytes]:
+    def answer(self, question: m.Question, public_key: PublicKey) -> tuple[m.Answer, bytes]:
+        """Return the cohort's summed masks and factors."""
         attempt, tickets = question.attempt, question.tickets
-        public_key = PublicKey.from_bytes(question.public_key)
-        if blinding.key_id(public_key) != attempt.key_id:
-            raise MalformedError("the question's key is not the attempt's")
-        if now > attempt.deadline:
-            raise Refused(Reason.TOO_LATE)
+        if self.node.host.now() > attempt.deadline:
+            raise Refused(m.Reason.TOO_LATE)
         self._require_cohort(tickets)
-        with self._store.blinder_shelf(self._terms.session) as shelf:
-            secrets = self._authenticate(shelf.get(_MASTER), question)
-            # One answer for the round, not the attempt: two attempts train on the same model,
-            # so their sums would differ by little more than the updates that only one has.
-            entry = f"answered/{attempt.round}/{attempt.phase}"
-            asked = digest("question", wire.encode(question))
-            if shelf.get(entry) not in (None, asked):
-                raise Refused(Reason.OTHER_COHORT)
-            shelf[entry] = asked
-        sources = [(s, ticket.share.nonce) for s, ticket in zip(secrets, tickets, strict=True)]
-        count = blinded_count(self._terms.cipher, self._terms.parameters, public_key)
-        z = blinding.summed_factors(
-            sources, attempt, "model", count if attempt.phase is Phase.TRAIN else 0, public_key.n
+        # A step too coarse for these weights would round all but the heaviest node to zero.
+        weights = [ticket.member.weight for ticket in tickets]
+        if attempt.phase is not m.Phase.EVALUATE and not weights_fit(attempt.sizing, weights):
+            raise Refused(m.Reason.BAD_COHORT, "its weights are not those that it was sized for")
+        with self.node.store.session_table() as table:
+            secrets = self._authenticate(table.get(_MASTER), question)
+        sources = [(s, ticket.member.nonce) for s, ticket in zip(secrets, tickets, strict=True)]
+        masks = metrics.summed_masks(sources, attempt, question.openings)
+        self._record(question)
+        n = public_key.n
+        factors = blinding.summed_factors(
+            sources, attempt, "model", tickets[0].conditions.factors, n
         )
-        masks = metrics.summed_masks(sources, attempt, question.metrics)
-        return Answer(masks), blinding.pack_residues(z, public_key.n)
+        return m.Answer(masks), blinding.pack_residues(factors, n)
 
-    def _require_cohort(self, tickets: Sequence[Ticket]) -> None:
-        cohort = [ticket.share for ticket in tickets]
-        if problem := blinding.cohort_problem(cohort, self._terms.min_cohort):
-            raise Refused(Reason.BAD_COHORT, problem)
-        self._policy.require_admitted([share.identity for share in cohort])
-        cap = min(self._policy.max_share, *(ticket.max_share for ticket in tickets))
-        weights = [share.weight for share in cohort]
-        if max(weights) / math.fsum(weights) > cap:
-            raise Refused(Reason.DOMINATED, f"the cap is {cap}")
+    def _require_cohort(self, tickets: Sequence[m.Ticket]) -> None:
+        policy, terms = self.node.policy, self.node.terms
+        cohort, conditions = [t.member for t in tickets], [t.conditions for t in tickets]
+        if problem := blinding.cohort_problem(cohort, terms.min_cohort):
+            raise Refused(m.Reason.BAD_COHORT, problem)
+        if len({(c.encoding, c.factors) for c in conditions}) > 1:
+            raise Refused(m.Reason.BAD_COHORT, "its encodings differ")
+        policy.require_admitted([member.identity for member in cohort])
+        # A training node states its own demands in its ticket.
+        demands: list[m.Conditions | Policy] = [*conditions]
+        demands += [policy] if policy.marked_blinder else []
+        one_config = terms.summing or any(demand.one_config for demand in demands)
+        if one_config and len({c.config for c in conditions}) > 1:
+            raise Refused(m.Reason.MIXED_CONFIG)
+        if blinding.largest_share(cohort) > (cap := min(demand.max_share for demand in demands)):
+            raise Refused(m.Reason.DOMINATED, f"the cap is {cap}")
 
-    def _authenticate(self, master: bytes | None, question: Question) -> list[bytes]:
+    def _authenticate(self, master: bytes | None, question: m.Question) -> list[bytes]:
         """Return each ticket's secret, once all have proved that they were made with it."""
         attempt = question.attempt
-        if not master or (us := Blinder(self._identity.public, _epoch(master))) not in (
-            attempt.blinders
-        ):
-            raise Refused(Reason.LOST_SECRETS)
+        us = m.Blinder(self.node.identity.public, _secret_id(master or b""))
+        if not master or us not in attempt.blinders:
+            raise Refused(m.Reason.NO_SECRETS)
         position = attempt.blinders.index(us)
         secrets, forged = [], []
         for ticket in question.tickets:
-            secrets.append(secret := self._node_secret(master, ticket.share.identity))
-            expected = blinding.ticket_mac(secret, attempt, ticket.share, ticket.max_share)
+            secrets.append(secret := self._secret_of(master, ticket.member.identity))
+            expected = blinding.ticket_mac(secret, attempt, ticket.member, ticket.conditions)
             if not hmac.compare_digest(expected, b"".join(ticket.macs[position : position + 1])):
-                forged.append(ticket.share.identity)
+                forged.append(ticket.member.identity)
         if forged:
-            raise Refused(Reason.BAD_TICKET, culprits=forged)
+            raise Refused(m.Reason.BAD_TICKET, culprits=forged)
         return secrets
 
-    def _node_secret(self, master: bytes, node: bytes) -> bytes:
-        return derive(master, "node-secret", self._terms.id, node)
+    def _record(self, question: m.Question) -> None:
+        """Put the question on disk, unless an earlier one and this would give a node away."""
+        attempt, asked = question.attempt, digest("question", wire.encode(question))
+        # For the round, not the attempt: two attempts sum the same updates.
+        with self.node.store.session_table() as table:
+            _write_once(table, {f"answered/{attempt.round}/{attempt.phase}": asked})
+        # These hold for the whole training. A weighted and a plain sum are two equations.
+        entries = {f"form/{o.name}": o.form.encode() for o in question.openings}
+        if attempt.phase is m.Phase.EVALUATE:
+            entries[f"evaluated/{attempt.model.hex()}"] = asked
+        with self.node.store.key_table(attempt.key_id) as table:
+            _write_once(table, entries)
+
+    def _secret_of(self, master: bytes, identity: bytes) -> bytes:
+        return derive(master, "node-secret", self.node.terms.id, identity)
 
 
-def _epoch(master: bytes) -> bytes:
-    return derive(master, "epoch")
+def public_key_of(order: m.Unblind, key_id: bytes | None) -> PublicKey:
+    public_key = PublicKey.from_bytes(order.public_key)
+    if blinding.key_id(public_key) != key_id:
+        raise MalformedError("the question's key is not the attempt's")
+    return public_key
+
+
+def _write_once(table: Table, entries: dict[str, bytes]) -> None:
+    if any(table.get(name) not in (None, value) for name, value in entries.items()):
+        raise Refused(m.Reason.ANSWERED)
+    for name, value in entries.items():
+        table[name] = value
+
+
+def _secret_id(master: bytes) -> bytes:
+    return derive(master, "secret-id")

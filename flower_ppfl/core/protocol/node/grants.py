@@ -1,44 +1,67 @@
-"""Passing a secret to another node, through the server."""
+"""Passing a secret to another node, through the server.
 
+Grants are sealed to an exchange key that a node makes for the session and erases at its end, so
+recorded traffic is of no use to whoever steals the folder later.
+"""
+
+import os
 from collections.abc import Callable, Iterable
 
-from flower_ppfl.core.protocol.identity import Identity, seal, verified
-from flower_ppfl.core.protocol.messages import Card, Grant, Signed, Terms
-from flower_ppfl.core.protocol.node.policy import Policy
+from flower_ppfl.core.protocol.identity import ExchangeKey, seal, verified
+from flower_ppfl.core.protocol.messages import Card, Grant, Reason, Signed, Terms
+from flower_ppfl.core.protocol.node.context import Node
+from flower_ppfl.core.protocol.node.policy import Refused
 from flower_ppfl.errors import MalformedError, VerificationError
+
+_EXCHANGE = "exchange-key"
+
+
+def card(node: Node) -> Signed:
+    """Return what others need to seal grants to this node."""
+    with node.store.session_table() as table:
+        table[_EXCHANGE] = private = table.get(_EXCHANGE) or os.urandom(32)
+    return node.identity.state(Card(node.terms.session, ExchangeKey(private).public))
 
 
 def issue(
-    sender: Identity,
-    policy: Policy,
-    terms: Terms,
-    epoch: bytes | None,
+    node: Node,
+    secret_id: bytes | None,
     cards: Iterable[Signed],
     secret_for: Callable[[bytes], bytes],
 ) -> tuple[Signed | None, ...]:
     """Return a grant for each card, or None for one that is invalid or not in the roster."""
+    label = _label(node.identity.public, node.terms, secret_id)
 
-    def grant(card: Signed) -> Signed | None:
-        if not policy.admits(card.signer):
-            return None
+    def grant(signed: Signed) -> Signed | None:
         try:
-            exchange = verified(Card, card).exchange
-            sealed = seal(exchange, _label(sender.public, terms, epoch), secret_for(card.signer))
+            recipient = verified(Card, signed)
+            if recipient.session != node.terms.session or not node.policy.admits(signed.signer):
+                return None
+            sealed = seal(recipient.exchange, label, secret_for(signed.signer))
         except (MalformedError, VerificationError):
             return None
-        return sender.state(Grant(terms.id, card.signer, epoch, sealed))
+        return node.identity.state(Grant(node.terms.id, signed.signer, secret_id, sealed))
 
     return tuple(map(grant, cards))
 
 
-def accept(recipient: Identity, terms: Terms, epoch: bytes | None, signed: Signed) -> bytes:
-    """Return the secret in a grant that was made for this node, run and epoch."""
+def accept(node: Node, secret_id: bytes | None, signed: Signed) -> bytes:
+    """Return the secret in a grant that was made for this node and session."""
     grant = verified(Grant, signed)
-    if (grant.terms, grant.recipient, grant.epoch) != (terms.id, recipient.public, epoch):
-        raise VerificationError("a grant was made for another node, policy or epoch")
-    return recipient.unseal(_label(signed.signer, terms, epoch), grant.sealed)
+    expected = node.terms.id, node.identity.public, secret_id
+    if (grant.terms, grant.recipient, grant.secret_id) != expected:
+        raise VerificationError("a grant was made for another node, session or blinder")
+    with node.store.session_table() as table:
+        private = table.get(_EXCHANGE)
+    try:
+        if private:
+            label = _label(signed.signer, node.terms, secret_id)
+            return ExchangeKey(private).unseal(label, grant.sealed)
+    except VerificationError:
+        pass  # It was sealed to an exchange key that this node has since lost.
+    raise Refused(Reason.NO_SECRETS)
 
 
-def _label(sender: bytes, terms: Terms, epoch: bytes | None) -> str:
+def _label(sender: bytes, terms: Terms, secret_id: bytes | None) -> str:
     # Naming the sender stops another node from signing the sealed bytes as its own.
-    return f"grant/{sender.hex()}/{terms.id.hex()}/{epoch.hex() if epoch else 'key'}"
+    return f"grant/{sender.hex()}/{terms.id.hex()}/{secret_id.hex() if secret_id else 'key'}"

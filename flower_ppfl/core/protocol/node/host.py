@@ -1,14 +1,15 @@
 """What a node's side of the protocol needs from the process that runs it."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from flower_ppfl.core.protocol.messages import Work
+from flower_ppfl.core.protocol.messages import Phase, Work
 from flower_ppfl.core.protocol.outcome import Arrays, Outcome
 
 
-class Shelf(Protocol):
-    """Named bytes that survive or vanish together."""
+class Table(Protocol):
+    """Named bytes that are kept, and lost, only together."""
 
     def get(self, name: str, /) -> bytes | None: ...
 
@@ -16,17 +17,37 @@ class Shelf(Protocol):
 
 
 class Store(Protocol):
-    """A node's durable state.
+    """A node's durable state, as one session sees it.
 
-    A shelf is held by one caller at a time, and is on disk when its block ends, even by an error.
+    A table is held by one caller at a time, and is on disk when its block ends, even by an error.
     """
 
-    def key_shelf(self, key_id: bytes) -> AbstractContextManager[Shelf]: ...
+    def require_room(self) -> None:
+        """Raise `StorageError` unless the folder can be written to."""
 
-    def blinder_shelf(self, session: bytes) -> AbstractContextManager[Shelf]: ...
+    def session_table(self) -> AbstractContextManager[Table]: ...
+
+    def keep_update(self, phase: Phase, outcome: Outcome) -> None: ...
+
+    def kept_update(self, phase: Phase) -> Outcome | None: ...
+
+    def erase_update(self, phase: Phase) -> None: ...
+
+    def erase_session(self) -> None: ...
+
+    def key_table(self, key_id: bytes) -> AbstractContextManager[Table]: ...
+
+    def save_start(self, key_id: bytes, arrays: Arrays) -> None: ...
+
+    def saved_start(self, key_id: bytes) -> Arrays | None: ...
 
     def save_model(
-        self, key_id: bytes, model_id: bytes, arrays: Arrays, server_round: int
+        self,
+        key_id: bytes,
+        model_id: bytes,
+        arrays: Arrays,
+        server_round: int,
+        inputs: Mapping[str, str],
     ) -> None: ...
 
     def saved_model(self, key_id: bytes, model_id: bytes) -> Arrays | None: ...
@@ -35,18 +56,22 @@ class Store(Protocol):
 
 
 class Host(Protocol):
-    """The user's app, and the rewards that it may claim."""
+    """The user's app, during one message."""
 
     @property
     def population(self) -> int | None: ...
 
     def now(self) -> float: ...
 
+    def inputs(self) -> Mapping[str, str]:
+        """Say what the model's inputs and outputs mean on this node, if the app knows."""
+
+    def config_digest(self, order: Work) -> bytes:
+        """Hash all that the app's function is told besides the model."""
+
     def work(self, order: Work, model: Arrays) -> Outcome:
-        """Train or evaluate. It may empty ``model`` to free the memory."""
+        """Call the app's function. It may empty ``model`` to free the memory."""
 
-    def account(self) -> bytes: ...
+    def greeting_attachment(self) -> bytes: ...
 
-    def claim(self, order: Work, data_size: int) -> bytes: ...
-
-    def keep_receipt(self, receipt: bytes) -> None: ...
+    def receive(self, attachment: bytes) -> None: ...

@@ -1,1 +1,1 @@
-"""What the server does: enrol nodes, add their uploads and keep the last good model."""
+"""What the server does. `session` plays a run, and the other modules are its steps."""

@@ -1,54 +1,56 @@
-"""Getting an answer from every blinder, through lost messages and restarts."""
+"""Which nodes blind.
 
-from collections.abc import Mapping
+Marked nodes do if there are any at the start, and otherwise three training nodes. Pinned nodes and
+late marked ones are added, and replace nobody: a node must not become everyone's only blinder by
+saying so.
+"""
 
-from flower_ppfl.core.protocol.messages import Reason
-from flower_ppfl.core.protocol.server.directory import Directory
-from flower_ppfl.core.protocol.server.enrolment import FEWEST_TRIES
-from flower_ppfl.core.protocol.server.link import Errand, Failure, Lapse, Link, Peer, R, Response
-from flower_ppfl.errors import PpflError
+from collections.abc import Collection, Sequence
 
+from flower_ppfl.core.protocol.messages import MAX_BLINDERS
+from flower_ppfl.core.protocol.server.peer import Peer
 
-class NoAnswer(PpflError):
-    """A blinder refused, or stayed away until our patience ran out."""
-
-    def __init__(self, blinder: Peer, failure: Failure) -> None:
-        super().__init__(f"the blinder, {blinder}, gave no answer: {failure}")
-        self.blinder = blinder
-        self.failure = failure
+_TRAINING_BLINDERS = 3
+_WRONG_CLOCK_SECONDS = 600
 
 
-def insist(
-    link: Link,
-    directory: Directory,
-    patience: float,
-    step: str,
-    errands: Mapping[Peer, Errand],
-    expected: type[R],
-) -> dict[Peer, Response[R]]:
-    """Repeat each errand unchanged until it is answered. Blinders give the same answer again."""
-    courier = link.courier
-    answers: dict[Peer, Response[R]] = {}
-    failures = {peer: Failure(Lapse.OFFLINE) for peer in errands}
-    # Short waits first, so that a message which a restart swallowed costs little.
-    deadline, timeout, tries = courier.now() + patience, patience / 4, 0
-    while True:
-        reachable = {peer: errands[peer] for peer in failures if peer.online}
-        for peer, answer in list(link.ask(step, reachable, expected, timeout)):
-            if isinstance(answer, Response):
-                answers[peer] = answer
-                del failures[peer]
-            elif isinstance(answer.cause, Reason) and answer.cause is not Reason.INTERNAL:
-                raise NoAnswer(peer, answer)
-            else:
-                failures[peer] = answer
-        if not failures:
-            return answers
-        tries += 1
-        if courier.now() > deadline and tries >= FEWEST_TRIES:
-            for peer in failures:
-                directory.set_aside(peer)
-            raise NoAnswer(*failures.popitem())
-        timeout = min(patience, timeout * 1.5)
-        courier.sleep(1)
-        directory.refresh(insist=not all(peer.online for peer in failures))
+class BlinderChoice:
+    def __init__(self) -> None:
+        self.current: list[Peer] = []
+        self._started = False
+        self._required: list[Peer] = []
+        self._trainers_wanted = _TRAINING_BLINDERS
+
+    def start(self) -> None:
+        """From now on, the marked and pinned blinders are never replaced."""
+        self._started = True
+
+    def choose(self, ready: Sequence[Peer], keep: Collection[Peer]) -> str | None:
+        """Set `current`, or say what is missing. Those in ``keep`` stay if they can."""
+        pins = {identity for peer in ready for identity in peer.hello.pinned_blinders}
+        marked = [peer for peer in ready if peer.hello.marked]
+        named = list(dict.fromkeys([*marked, *(peer for peer in ready if peer.identity in pins)]))
+        if not self._started:
+            if len(marked) > MAX_BLINDERS:
+                return f"There are {len(marked)} blinders. Mark at most {MAX_BLINDERS}."
+            self._trainers_wanted = 0 if marked else _TRAINING_BLINDERS
+            self._required = named[: MAX_BLINDERS - self._trainers_wanted]
+        if absent := [peer for peer in self._required if not peer.ready]:
+            return f"The marked or pinned blinder {absent[0]} is gone. Start it again."
+
+        def rank(peer: Peer) -> tuple[object, ...]:
+            return (
+                peer not in keep,
+                abs(peer.clock_offset) > _WRONG_CLOCK_SECONDS,
+                peer.standing.setbacks,
+                peer not in self.current,
+                # A node without a roster may be a stranger to the others, who would refuse it.
+                not peer.hello.has_roster,
+            )
+
+        others = [peer for peer in ready if peer not in self._required and not peer.hello.marked]
+        chosen = [*self._required, *sorted(others, key=rank)[: self._trainers_wanted], *named]
+        chosen = list(dict.fromkeys(chosen))[:MAX_BLINDERS]
+        if set(chosen) != set(self.current):
+            self.current = chosen
+        return None

@@ -1,147 +1,165 @@
 """Who is out there: greeting new and restarted nodes, and telling them apart."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from flower_ppfl.core.protocol.messages import Greet, Hello, Reason
-from flower_ppfl.core.protocol.server.link import Errand, Failure, Lapse, Link, Peer, Response
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.server.link import Dispatch, Link, Received, Trip
+from flower_ppfl.core.protocol.server.peer import Peer
+from flower_ppfl.core.protocol.server.standing import Failure, Fault, State
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.logs import logger
 
-# Before training, one such answer stops the run. Later, only that node is left out.
-_OBJECTIONS = (
-    Lapse.UNPROTECTED,
-    Reason.BAD_CONFIG,
-    Reason.MIN_COHORT,
-    Reason.REVEAL,
-    Reason.LOOSENED,
-)
-_PROBE_SECONDS = 30
+_TWIN_PROBE_SECONDS = 30
+_SHORTEST_PROBE_SECONDS = 10
+
+
+def short_name(identity: bytes) -> str:
+    return identity.hex()[:8]
 
 
 class Directory:
-    def __init__(self, link: Link, patience: float, wants_accounts: bool) -> None:
-        self._link = link
-        self._patience = patience
-        self._greeting = Greet(wants_accounts)
-        self._peers: dict[bytes, Peer] = {}
-        self._misses: Counter[int] = Counter()
-        self._next_try: dict[int, int] = {}
-        self._impostors: set[int] = set()
+    def __init__(
+        self, link: Link, patience: float, name_of: Callable[[bytes], str], wants_attachments: bool
+    ) -> None:
+        self.link, self.patience, self._name_of = link, patience, name_of
+        self._greeting = Dispatch(m.Greet(wants_attachments))
+        self._by_identity: dict[bytes, Peer] = {}
+        self._by_node_id: dict[int, Peer] = {}
+        self._identity_changed: dict[int, int] = {}
         self._visible: set[int] = set()
-        self._unreachable: dict[int, Failure] = {}
-        self.round = 0
-        self.training_began = False
 
     @property
-    def online(self) -> list[Peer]:
+    def ready(self) -> list[Peer]:
         """The usable nodes, in the order in which they joined."""
-        return [peer for peer in self._peers.values() if peer.online and not peer.barred]
+        return [peer for peer in self._by_identity.values() if peer.ready]
 
     @property
-    def is_complete(self) -> bool:
-        """Whether waiting cannot bring more nodes: the number is fixed, or no app works."""
-        broken = [f for f in self._unreachable.values() if f.cause is Lapse.APP_ERROR]
-        if self._visible and len(broken) == len(self._visible) and not self._peers:
-            return True
-        sizes = {peer.introduction.population for peer in self._peers.values()}
-        return sizes == {sum(peer.online for peer in self._peers.values())}
+    def connected(self) -> list[Peer]:
+        return [peer for node_id, peer in self._by_node_id.items() if node_id in self._visible]
 
     @property
-    def left_out(self) -> dict[int, str]:
-        """Why each connected node that cannot be used is not."""
-        barred = {peer.node_id: peer.barred for peer in self._peers.values() if peer.barred}
-        return {node_id: str(why) for node_id, why in self._unreachable.items()} | barred
+    def known(self) -> list[Peer]:
+        return list(dict.fromkeys([*self._by_identity.values(), *self.connected]))
+
+    @property
+    def population(self) -> int | None:
+        """How many nodes there will ever be, if they all say the same."""
+        sizes = {peer.hello.population for peer in self._by_identity.values()}
+        return sizes.pop() if len(sizes) == 1 else None
 
     def find(self, identity: bytes) -> Peer | None:
-        return self._peers.get(identity)
+        return self._by_identity.get(identity)
 
-    def refresh(self, *, insist: bool = False) -> None:
-        """Note who left, and greet who came.
+    def at(self, node_id: int) -> Peer | None:
+        return self._by_node_id.get(node_id)
 
-        Greeting a silent node holds up the round, so it is tried ever more rarely, unless the
-        caller cannot go on without more nodes.
+    def look(self) -> None:
+        """Note who has left."""
+        self._visible = self.link.transport.node_ids()
+        for peer in self._by_identity.values():
+            if peer.node_id not in self._visible:
+                peer.standing.disappeared()
+
+    def refresh(self, *, needed: bool = False) -> None:
+        """Note who has left, and greet who has come or is due.
+
+        Greeting a silent node holds up the round, so it is tried ever more rarely, unless more
+        nodes are ``needed``.
         """
         greeted: set[int] = set()
-        while strangers := self._strangers(insist) - greeted:
-            greeted |= strangers
-            errands = {Peer(node_id): Errand(self._greeting) for node_id in sorted(strangers)}
-            answers = self._link.ask("greet", errands, Hello, self._patience, rolling=True)
-            for stranger, answer in list(answers):
-                if isinstance(answer, Response):
-                    self._admit(stranger, answer.result)
-                else:
-                    self._note_unreachable(stranger, answer)
+        while due := self._due(needed) - greeted:
+            greeted |= due
+            if not self._by_identity and not needed:
+                logger.info(
+                    "Greeting %d nodes. Each starts its ClientApp, which takes a while.", len(due)
+                )
+            # Whoever answers may be new, so the greeting expects no identity.
+            callers = [
+                Peer(n, self._by_node_id.setdefault(n, Peer(n)).standing) for n in sorted(due)
+            ]
+            trip = self.link.send("greet", dict.fromkeys(callers, self._greeting))
+            answers = dict(self.link.receive(trip, self.patience, rolling=True))
+            for caller in callers:
+                if isinstance(answer := answers[caller], Received):
+                    self._admit(caller.node_id, answer.result, trip.started)
+            for caller in callers:
+                if isinstance(failure := answers[caller], Failure):
+                    self._note_unreachable(self._by_node_id[caller.node_id], failure)
 
-    def probe(self, peers: Iterable[Peer], timeout: float) -> set[Peer]:
-        """Return those that still answer as themselves. It also delivers their receipts."""
-        errands = {peer: Errand(self._greeting) for peer in peers if peer.online}
-        alive = set()
-        for peer, answer in self._link.ask("greet", errands, Hello, timeout, rolling=True):
-            if isinstance(answer, Response):
-                _update(peer, answer.result)
-                alive.add(peer)
-        return alive
+    def send_probe(self, peers: Iterable[Peer]) -> Trip:
+        return self.link.send("greet", {peer: self._greeting for peer in peers if peer.ready})
 
-    def set_aside(self, peer: Peer) -> None:
-        """Do without a node that has failed us, until a later round greets it."""
-        peer.mark_lost()
-        self._next_try[peer.node_id] = self.round + 1
+    def receive_probe(self, trip: Trip, timeout: float) -> dict[Peer, Failure]:
+        """Return those that did not answer as themselves."""
+        left = timeout - (self.link.transport.now() - trip.started)
+        failures = {}
+        for peer, answer in self.link.receive(
+            trip, max(left, min(timeout, _SHORTEST_PROBE_SECONDS))
+        ):
+            if isinstance(answer, Received):
+                peer.note_hello(answer.result, trip.started)
+            else:
+                failures[peer] = answer
+        return failures
 
-    def object_if_early(self, peer: Peer, failure: Failure) -> None:
-        if not self.training_began and failure.cause in _OBJECTIONS:
-            raise TrainingError(
-                f"The run cannot start, because of {peer}: {failure}. "
-                "Change the run's options, or that node's app or config."
-            )
-
-    def _strangers(self, insist: bool) -> set[int]:
-        self._visible = self._link.courier.node_ids()
-        for peer in self._peers.values():
-            if peer.node_id not in self._visible:
-                peer.mark_lost()
-        self._unreachable = {n: f for n, f in self._unreachable.items() if n in self._visible}
-        known = {peer.node_id for peer in self._peers.values() if peer.online} | self._impostors
+    def _due(self, needed: bool) -> set[int]:
+        self.look()
         return {
             node_id
-            for node_id in self._visible - known
-            if insist or self._next_try.get(node_id, 0) <= self.round
+            for node_id in self._visible
+            if (peer := self._by_node_id.get(node_id)) is None
+            or peer.standing.is_due(self.link.round, needed=needed)
         }
 
-    def _note_unreachable(self, stranger: Peer, failure: Failure) -> None:
-        self.object_if_early(stranger, failure)
-        node_id = stranger.node_id
-        if self._unreachable.get(node_id) != failure:
-            logger.warning("Leaving out %s: %s.", stranger, failure)
-        self._unreachable[node_id] = failure
-        self._next_try[node_id] = self.round + 2 ** min(self._misses[node_id], 6)
-        self._misses[node_id] += 1
+    def _note_unreachable(self, peer: Peer, failure: Failure) -> None:
+        if failure.cause is Fault.APP_ERROR and not self._by_identity:
+            # The app may only lack a handler for our message type. If not, an error will say so.
+            peer.standing.failed("greet", failure, self.link.round, vital=True)
+        else:
+            self.link.note_failure(peer, "greet", failure, vital=True)
 
-    def _admit(self, stranger: Peer, hello: Hello) -> None:
-        self._unreachable.pop(stranger.node_id, None)
-        self._misses.pop(stranger.node_id, None)
-        peer = self._peers.setdefault(hello.card.signer, stranger)
-        # A restarted node has a new id while its old one lingers, but only a twin answers on both.
-        if peer.node_id != stranger.node_id and self.probe(
-            [peer], min(self._patience, _PROBE_SECONDS)
-        ):
-            self._report_twins(peer, stranger)
+    def _admit(self, node_id: int, hello: m.Hello, asked_at: float) -> None:
+        identity, before = hello.card.signer, self._by_node_id[node_id]
+        if before.greeting and before.identity != identity and self._changes_again(before):
             return
-        peer.node_id, peer.online = stranger.node_id, True
-        _update(peer, hello)
+        peer = self._by_identity.setdefault(identity, Peer(node_id))
+        if peer.node_id != node_id:
+            # A restarted node's old id lingers, but only a twin answers on both.
+            timeout = min(self.patience, _TWIN_PROBE_SECONDS)
+            if peer.ready and not self.receive_probe(self.send_probe([peer]), timeout):
+                self._bar_twin(peer, node_id)
+                return
+            if self._by_node_id.get(peer.node_id) is peer:
+                del self._by_node_id[peer.node_id]
+        self._by_node_id[node_id] = peer
+        peer.node_id, peer.name = node_id, self._name_of(identity)
+        peer.note_hello(hello, asked_at)
+        peer.standing.greeted()
 
-    def _report_twins(self, peer: Peer, twin: Peer) -> None:
-        notice = Errand(Greet(wants_account=False, folder_is_shared=True))
-        list(self._link.ask("greet", {peer: notice, twin: notice}, Hello, self._patience))
-        problem = (
-            f"Nodes {peer.node_id} and {twin.node_id} have the same identity, so they share a "
-            "folder. Give each its own ppfl-home or partition-id in node config."
-        )
-        if not self.training_began:
-            raise TrainingError(problem)
-        logger.error("%s Leaving out the second.", problem)
-        self._impostors.add(twin.node_id)
+    def _changes_again(self, peer: Peer) -> bool:
+        """Bar a node that has lost its folder twice within two rounds. It would never settle."""
+        last = self._identity_changed.get(peer.node_id)
+        self._identity_changed[peer.node_id] = self.link.round
+        if last is None or last < self.link.round - 1:
+            return False
+        failure = Failure(Fault.NO_FOLDER)
+        self.link.note_failure(peer, "greet", failure)
+        barred = [p for p in self.connected if p.standing.failure == failure]
+        # Simulated nodes all run alike, so the others are no better off.
+        if peer.hello.population or 2 * len(barred) >= len(self._visible):
+            raise TrainingError(f"The run cannot go on, because of {peer}: {failure}.")
+        return True
+
+    def _bar_twin(self, peer: Peer, node_id: int) -> None:
+        twin = self._by_node_id[node_id] = Peer(node_id)
+        notice = Dispatch(m.Greet(wants_attachment=False, folder_is_shared=True))
+        self.link.ask("greet", {peer: notice, twin: notice}, self.patience)
+        self.link.note_failure(twin, "greet", Failure(Fault.TWIN, f"the other is {peer}"))
 
 
-def _update(peer: Peer, hello: Hello) -> None:
-    peer.hello, peer.holds_key, peer.epoch = hello, hello.holds_key, hello.epoch
+def left_out(peers: Iterable[Peer]) -> dict[Peer, Failure]:
+    return {
+        peer: peer.standing.failure
+        for peer in peers
+        if peer.standing.failure and peer.standing.state is not State.READY
+    }

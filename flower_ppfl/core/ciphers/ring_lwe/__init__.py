@@ -1,0 +1,1 @@
+"""The Ring-LWE pad, and the hybrid cipher that is built on it."""

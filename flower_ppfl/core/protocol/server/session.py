@@ -1,0 +1,506 @@
+"""A session from top to bottom. It holds every rule on what the server may read.
+
+A round is `train`, `unblind` and perhaps `evaluate` and `unblind` again. `finish` ends a run that
+went well, and `end` any run. What became of each round is in ``training.verdicts``.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection as Among
+from contextlib import suppress
+from dataclasses import dataclass
+
+from flower_ppfl.core.ciphers.cipher import choose_cipher, describe_cipher
+from flower_ppfl.core.ciphers.sizing import MAX_NODES, Width
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol import metrics
+from flower_ppfl.core.protocol.models import GlobalModel, distance, unpack_arrays
+from flower_ppfl.core.protocol.outcome import Arrays
+from flower_ppfl.core.protocol.server import groups, unblinding
+from flower_ppfl.core.protocol.server.agreement import Dominated
+from flower_ppfl.core.protocol.server.collection import Collection, Job, PhaseFailed
+from flower_ppfl.core.protocol.server.delivery import REJECTIONS, Models
+from flower_ppfl.core.protocol.server.directory import Directory, short_name
+from flower_ppfl.core.protocol.server.enrolment import Enrolment
+from flower_ppfl.core.protocol.server.link import Dispatch, Link, Transport
+from flower_ppfl.core.protocol.server.peer import Peer
+from flower_ppfl.core.protocol.server.revealing import KeyHolders
+from flower_ppfl.core.protocol.server.standing import Failure, Fault
+from flower_ppfl.core.protocol.server.training import (
+    Contributor,
+    Key,
+    Snapshot,
+    Stage,
+    Training,
+    TrainingStore,
+    Verdict,
+)
+from flower_ppfl.core.protocol.server.unblinding import WITNESSES, Spoiled, Unblinding
+from flower_ppfl.core.protocol.server.verdicts import Verdicts
+from flower_ppfl.errors import ConfigError, TrainingError
+from flower_ppfl.logs import logger
+
+# After this many rounds in a row that needed wider lanes, so many rounds start with them.
+_WIDENED_IN_A_ROW, _WIDE_ROUNDS = 2, 8
+_LAST_WORDS_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Settings:
+    run_id: int
+    reveal: m.Reveal
+    min_cohort: int
+    cipher: str
+    key_bits: int
+    patience: float
+    timeout: float
+    max_change: float | None = None
+    summing: bool = False
+    wants_attachments: bool = False
+    name_of: Callable[[bytes], str] = short_name
+
+
+class Session:
+    def __init__(
+        self, settings: Settings, transport: Transport, training: Training, store: TrainingStore
+    ) -> None:
+        self.training, self._store, key = training, store, training.key
+        self.terms = m.Terms(
+            session=os.urandom(16),
+            run_id=settings.run_id,
+            summing=settings.summing,
+            reveal=settings.reveal,
+            min_cohort=settings.min_cohort,
+            cipher=settings.cipher,
+            key_bits=key.public.bits if key else settings.key_bits,
+            start=training.start.id,
+            max_change=settings.max_change,
+        )
+        self.hidden = settings.reveal is not m.Reveal.EVERY_ROUND
+        self.link = Link(transport, self.terms, key.public if key else None)
+        self.directory = Directory(
+            self.link, settings.patience, settings.name_of, settings.wants_attachments
+        )
+        self.enrolment = Enrolment(self.directory)
+        self._models = Models(training, store, self.hidden)
+        self._holders = KeyHolders(self.enrolment, self._models, settings.timeout)
+        self._verdicts = Verdicts(training, store, self.directory)
+        self._search = self._verdicts.search
+        self._deferred: Collection | None = None
+        self._unaccepted: tuple[Collection, tuple[Contributor, ...], tuple[m.Input, ...]] | None = (
+            None
+        )
+        self._revealed: Arrays | None = None
+        self._took_part: set[Peer] = set()
+        self._ended: set[Peer] = set()
+        self._widths: list[tuple[int, Width]] = []
+
+    # Before a round.
+
+    def enrol(self, needed: int, *, will_train: bool = True) -> None:
+        """Bring the nodes in, so that whatever cannot work is refused before any training."""
+        training = self.training
+        self.enrolment.prepare(max(needed, self.terms.min_cohort) if will_train else 1)
+        assert self.link.public_key is not None
+        training.key = key = training.key or Key(self.link.public_key, self.terms.reveal)
+        if will_train:
+            if key.stage is Stage.CLOSED or any(p.hello.key_closed for p in self.directory.ready):
+                raise TrainingError(
+                    f"This training cannot go on: {m.Reason.CLOSED.value}. Drop resume, and start "
+                    "a new one from the revealed model."
+                )
+            key.stage = Stage.OPEN
+        self._store.save(training)
+        blinders = ", ".join(map(str, self.enrolment.blinders))
+        what = "A sum" if self.terms.summing else f"Training {key.id}"
+        logger.info("%s: %d nodes, blinded by %s.", what, len(self.enrolment.trainers), blinders)
+        for peer, failure in self.enrolment.left_out.items():
+            if failure.cause is Fault.PINS:
+                logger.warning("Leaving out %s for now: %s.", peer, failure)
+        if size := training.newest.model.layout.size:
+            cipher = choose_cipher(self.terms.cipher, size)
+            logger.info("Cipher: %s", describe_cipher(cipher, size, key.public))
+        if not self.hidden and training.newest.model.aggregate:  # The run has loosened `reveal`.
+            self._verify()
+            if (good := training.good).model.aggregate:
+                self._verdicts.settle(
+                    self._plain(self._disclosed(good.model), good.round, good.model.inputs)
+                )
+
+    def trainers(self, needed: int = 0) -> list[Peer]:
+        """Return the nodes that can work, once there are enough."""
+        self.enrolment.prepare(max(needed, self.terms.min_cohort))
+        return self.enrolment.trainers
+
+    def sample(self, count: int, *, in_groups: bool) -> list[Peer]:
+        """Draw at least so many of the nodes that can work, as far as a cohort holds them."""
+        trainers = {peer.identity: peer for peer in self.enrolment.trainers}
+        if in_groups:
+            drawn = groups.draw(self.training.groups, list(trainers), count, self.terms.min_cohort)
+        else:
+            drawn = groups.shuffled(list(trainers))[:count]
+        searched = [*self._search.suspects, *self._search.cleared] if self._search.suspects else []
+        chosen = [node for node in dict.fromkeys([*searched, *drawn]) if node in trainers]
+        return [trainers[node] for node in chosen[:MAX_NODES]]
+
+    # A round.
+
+    def train(self, job: Job) -> Collection:
+        """Collect a cohort's updates. The caller may set a problem before it is unblinded."""
+        self.accept()
+        self.link.round, evaluation = job.round, self._deferred
+        # Two messages to a simulated node run at once, and one would lose its state.
+        if evaluation and self.directory.population:
+            self._judge(evaluation)
+        collection = self._send(job, m.Phase.TRAIN)
+        if evaluation and not self._judge(evaluation):
+            collection.wait(resend_model=False)
+            collection = self._send(job, m.Phase.TRAIN)
+        if not self._judge(collection):
+            collection = self._send(job, m.Phase.TRAIN)
+            collection.wait()
+        self._complete(collection)
+        if evaluation:
+            self._complete(evaluation)
+        if collection.width is not self._width(job.round):
+            self._widths.append((job.round, collection.width))
+            del self._widths[:-_WIDENED_IN_A_ROW]
+        return collection
+
+    def evaluate(self, job: Job, *, defer: bool = False) -> Collection | None:
+        """Collect the newest model's metrics, unless the round failed or it has been evaluated.
+
+        A deferred evaluation is only sent. It is done once the next round is unblinded.
+        """
+        self.accept()
+        self.flush()
+        if self.failing or self.training.evaluated == self.training.newest.model.id:
+            return None
+        collection = self._send(job, m.Phase.EVALUATE)
+        if defer:
+            self._deferred = collection
+        else:
+            self._judge(collection)
+            self._complete(collection)
+        return collection
+
+    def sum(self, job: Job) -> Collection:
+        """Return the sum over every node of the job, or raise."""
+        collection = self._send(job, m.Phase.SUM)
+        collection.wait()
+        self._complete(collection)
+        if not collection.problem:
+            kinds = {
+                frozenset((x.name, x.length) for x in u.metrics)
+                for u in collection.uploads.values()
+            }
+            if len(kinds) > 1:
+                collection.problem = "the nodes' metrics differ in their names or lengths"
+        self.unblind(collection)
+        if collection.problem:
+            raise TrainingError(f"There is no sum, because {_explained(collection)}.")
+        return collection
+
+    def unblind(self, collection: Collection, forms: Mapping[str, m.Form] | None = None) -> None:
+        """Have a phase unblinded, and with it any deferred evaluation.
+
+        ``forms`` says which metrics are wanted as sums. The first form of a metric is for good.
+        """
+        collections = list(dict.fromkeys([collection, self._deferred or collection]))
+        self._deferred = None
+        phases = [
+            self._question(c, (forms or {}) if c is collection else {})
+            for c in collections
+            if c.uploads and not c.problem
+        ]
+        if phases:
+            self._store.save(self.training)  # What has been asked must outlast a crash.
+            unblinding.ask(phases, phases[0].decryptors()[:WITNESSES])
+        for c in collections:
+            c.done = True
+        for phase in reversed(phases):
+            try:
+                self._conclude(phase)
+            except PhaseFailed as failure:
+                c = phase.collection
+                c.problem, c.totals = str(failure), {}
+                if isinstance(failure, Spoiled) and c.phase is m.Phase.TRAIN:
+                    self._verdicts.spoiled(
+                        self.terms.run_id, c.job.round, _contributors(c), c.problem
+                    )
+                    return
+        for c in collections:
+            if c.problem and c.phase is m.Phase.EVALUATE:
+                logger.warning(
+                    "Round %d has no federated evaluation, as %s.", c.job.round, _explained(c)
+                )
+        if collection.phase is m.Phase.TRAIN and collection.problem:
+            self._verdicts.fail(
+                Verdict(self.terms.run_id, collection.job.round, problem=_explained(collection))
+            )
+        elif collection.phase is m.Phase.TRAIN and self._search.suspects:
+            self._verify()  # The next cohort depends on the verdict.
+
+    def flush(self) -> None:
+        """Finish a deferred evaluation without waiting for another round."""
+        if evaluation := self._deferred:
+            self._judge(evaluation)
+            self._complete(evaluation)
+            self.unblind(evaluation)
+
+    def accept(self, arrays: Arrays | None = None) -> None:
+        """Where the server reads the mean, make that the global model, or else ``arrays``."""
+        unaccepted, self._unaccepted = self._unaccepted, None
+        if unaccepted:
+            collection, cohort, inputs = unaccepted
+            arrays, collection.mean = collection.mean if arrays is None else arrays, None
+            assert arrays is not None
+            verdict = Verdict(self.terms.run_id, collection.job.round, cohort)
+            self._verdicts.settle(self._plain(arrays, verdict.round, inputs), verdict)
+        elif arrays is not None:
+            newest = self.training.newest
+            if newest.model.aggregate:
+                raise ConfigError(
+                    "The strategy sends a model of its own, but nodes take none once they have an "
+                    'encrypted one. Send the model as it was given, or pass reveal="every-round".'
+                )
+            self._verdicts.settle(self._plain(arrays, newest.round, newest.model.inputs))
+
+    @property
+    def awaits_acceptance(self) -> bool:
+        return self._unaccepted is not None
+
+    def decline(self, problem: str) -> bool:
+        """Drop the newest round's result, unless nodes have accepted it. Return whether we did."""
+        candidate, unaccepted, self._unaccepted = self.training.candidate, self._unaccepted, None
+        if not unaccepted and (
+            self._deferred or not candidate or candidate.round != self.link.round
+        ):
+            return False
+        self.training.candidate = None
+        self._verdicts.fail(Verdict(self.terms.run_id, self.link.round, problem=problem))
+        return True
+
+    @property
+    def failing(self) -> bool:
+        """Whether the last round that was played has failed."""
+        return not self._unaccepted and self._verdicts.last_failure is not None
+
+    def save(self) -> None:
+        self._store.save(self.training)
+
+    def attach(self, identity: bytes, attachment: bytes) -> None:
+        """Send these bytes to a node with its next request."""
+        if peer := self.directory.find(identity):
+            peer.holdings.attachments.append(attachment)
+
+    # What the server reads.
+
+    def read_model(self) -> Arrays | None:
+        """Return the newest model if it is in the clear."""
+        model = self.training.newest.model
+        return (
+            self._revealed
+            if model.aggregate
+            else unpack_arrays(model.layout, self._store.body(model))
+        )
+
+    def reveal(self) -> Arrays:
+        """Close the key over the newest model, and read it. No training can follow."""
+        assert self.terms.reveal is m.Reveal.FINAL
+        assert self.training.key is not None
+        self.flush()
+        self._verdicts.require_success()
+        if (arrays := self.read_model()) is None:
+            self._verify()
+            self._verdicts.require_success()
+            closures = self._holders.close(self.training.good.model)
+            arrays = self._revealed = self._disclosed(self.training.good.model, closures)
+        return arrays
+
+    # The end.
+
+    def finish(self) -> None:
+        """Have the nodes keep the last model, and reveal it if ``reveal`` says so."""
+        self.accept()
+        self.flush()
+        self._verdicts.require_success()
+        training = self.training
+        if training.newest.round:
+            if self.terms.reveal is m.Reveal.FINAL:
+                self.reveal()
+            self._ended = self._save(
+                [p for p in self.directory.ready if p in self._took_part], end=True
+            )
+            self._verdicts.require_success()
+        if training.key:
+            training.key.stage = Stage.FINISHED if self._revealed is None else Stage.CLOSED
+
+    def end(self, *, wait: bool = True) -> None:
+        """Have every node that worked or blinded erase the session's secrets."""
+        with suppress(TrainingError):
+            if wait and any(not peer.ready for peer in self._took_part | self.enrolment.issuers):
+                self.directory.refresh()
+        involved = (self._took_part | self.enrolment.issuers) - self._ended
+        connected = self.directory.connected
+        peers = [p for p in connected if p in involved or p.holdings.attachments]
+        trip = self.link.send("end", dict.fromkeys(peers, Dispatch(m.End(None))))
+        if wait:
+            list(
+                self.link.receive(
+                    trip, min(self.directory.patience, _LAST_WORDS_SECONDS), rolling=True
+                )
+            )
+        absent = {p: p.standing.failure for p in self.directory.known if p.standing.keeps_failing}
+        for peer, failure in (absent | self.enrolment.left_out).items():
+            logger.warning("Left out to the end, %s: %s.", peer, failure)
+
+    # The steps of the above.
+
+    def _send(self, job: Job, phase: m.Phase) -> Collection:
+        if phase is m.Phase.TRAIN and self._revealed is not None:
+            raise TrainingError(f"No more rounds can follow, as {m.Reason.CLOSED.value}.")
+        model = self.training.newest.model
+        collection = Collection(
+            job, phase, model, self.enrolment, self._models, self._width(job.round)
+        )
+        peers = {peer.identity: peer for peer in collection.tasks if not peer.hello.marked}
+        if len({task.config for task in job.tasks.values()}) > 1:
+            self._require_mixed_config([*peers.values(), *self.enrolment.blinders])
+        chosen = list(peers)
+        if phase is m.Phase.TRAIN:
+            chosen = self._search.choose(chosen, self.training.groups)
+            collection.dropped = {peers[n]: Failure(Fault.SUSPECT) for n in peers.keys() - chosen}
+        self._took_part.update(peers[node] for node in chosen)
+        collection.send([peers[node] for node in chosen], behind=self._deferred is not None)
+        return collection
+
+    def _require_mixed_config(self, peers: Among[Peer]) -> None:
+        if strict := [peer for peer in peers if peer.hello.one_config]:
+            raise ConfigError(
+                f"The strategy tells nodes different things, which {strict[0]} refuses under its "
+                "pinned roster: that way all nodes but one could be kept from training. Send one "
+                "config, or set ppfl-allow-mixed-config=true on the nodes."
+            )
+
+    def _width(self, server_round: int) -> Width:
+        rounds = [number for number, _ in self._widths]
+        in_a_row = len(rounds) == _WIDENED_IN_A_ROW and rounds[-1] - rounds[0] < len(rounds)
+        recent = in_a_row and server_round <= rounds[-1] + _WIDE_ROUNDS
+        return self._widths[-1][1] if recent else Width.PLANNED
+
+    def _judge(self, collection: Collection) -> bool:
+        """Wait for a phase's replies. Return False if they made us go back a model."""
+        collection.wait()
+        if (candidate := self.training.candidate) is None or candidate.model != collection.model:
+            return True
+        rejections = [why for why in collection.dropped.values() if why.cause in REJECTIONS]
+        if not (passed := self._verdicts.count(len(collection.accepted), rejections)):
+            collection.problem = "its model was rejected"
+        return passed
+
+    def _verify(self) -> None:
+        if candidate := self.training.candidate:
+            cohort = [self.directory.find(member.identity) for member in candidate.cohort]
+            self._save([peer for peer in cohort if peer], end=False)
+
+    def _save(self, peers: Sequence[Peer], *, end: bool) -> set[Peer]:
+        saved, rejections = self._holders.save(self.training.newest.model, peers, end=end)
+        if not saved and not (rejections and self.training.candidate):
+            raise TrainingError("No node could verify and save the last model. See their logs.")
+        self._verdicts.count(len(saved), rejections)
+        return saved
+
+    def _complete(self, collection: Collection) -> None:
+        try:
+            if not collection.problem:
+                collection.complete()
+        except PhaseFailed as failure:
+            collection.problem = str(failure)
+        except Dominated as failure:
+            collection.problem = str(failure)
+            # Going on without most of the data would give a wrong model. With more nodes, though,
+            # the next round may do.
+            if collection.phase is m.Phase.TRAIN and not collection.dropped:
+                raise TrainingError(
+                    f"Round {collection.job.round} cannot be unblinded: {failure}."
+                ) from None
+        except TrainingError as failure:
+            if collection.phase is not m.Phase.EVALUATE:
+                raise
+            collection.problem = str(failure).rstrip(".")
+
+    def _question(self, collection: Collection, wanted: Mapping[str, m.Form]) -> Unblinding:
+        training, openings = self.training, []
+        for metric in [] if collection.in_search else metrics.common(collection.uploads.values()):
+            form = wanted.get(metric.name, m.Form.MEAN) if metric.integer else m.Form.MEAN
+            if (
+                form := training.forms.setdefault(metric.name, form)
+            ) is m.Form.MEAN or metric.integer:
+                openings.append(m.Opening(metric.name, metric.length, form))
+        if collection.phase is m.Phase.EVALUATE:
+            training.evaluated = collection.model.id
+        assert training.key is not None
+        decrypt = not self.hidden and training.key.made_for is m.Reveal.EVERY_ROUND
+        return Unblinding(
+            collection, tuple(openings), decrypt and collection.phase is not m.Phase.EVALUATE
+        )
+
+    def _conclude(self, phase: Unblinding) -> None:
+        collection, training = phase.collection, self.training
+        if (aggregate := phase.unblind()) is None:
+            return
+        model, body = aggregate
+        if self.hidden:
+            self._store.put(model, body)
+            training.candidate = Snapshot(collection.job.round, model, _contributors(collection))
+            self._store.save(training)
+            return
+        if phase.decrypt:
+            mean = phase.decode(
+                body, unpack_arrays(training.start.layout, self._store.body(training.start))
+            )
+        else:
+            self._store.put(model, body)
+            mean = self._holders.disclose(model)
+        limit = self.terms.max_change
+        if limit is not None and not distance(mean, self.read_model() or {}) <= limit:
+            raise Spoiled(m.Reason.TOO_FAR.value)
+        collection.mean = mean
+        if collection.phase is m.Phase.TRAIN:
+            self._search.passed([peer.identity for peer in collection.uploads])
+            self._unaccepted = collection, _contributors(collection), model.inputs
+
+    def _disclosed(self, model: GlobalModel, closures: tuple[m.Signed, ...] = ()) -> Arrays:
+        try:
+            return self._holders.disclose(model, closures)
+        except PhaseFailed as failure:
+            raise TrainingError(f"The model stays encrypted: {failure}.") from None
+
+    def _plain(self, arrays: Arrays, server_round: int, inputs: tuple[m.Input, ...]) -> Snapshot:
+        model, body = GlobalModel.plain(arrays, server_round, inputs)
+        self._store.put(model, body)
+        return Snapshot(server_round, model)
+
+
+def _contributors(collection: Collection) -> tuple[Contributor, ...]:
+    return tuple(
+        Contributor(
+            peer.node_id,
+            peer.identity,
+            peer.hello.attachment,
+            upload.ticket.member.weight,
+            upload.attachment,
+        )
+        for peer, upload in collection.uploads.items()
+    )
+
+
+def _explained(collection: Collection) -> str:
+    if not collection.dropped:
+        return collection.problem
+    [(cause, count)] = Counter(why.cause for why in collection.dropped.values()).most_common(1)
+    peer, why = next((p, why) for p, why in collection.dropped.items() if why.cause is cause)
+    others = f" and {count - 1} more" if count > 1 else ""
+    return f"{collection.problem}. Left out, {peer}{others}: {why}"

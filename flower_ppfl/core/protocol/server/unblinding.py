@@ -1,0 +1,216 @@
+"""The second trip of a round: the blinders' answers, for one phase or two at once."""
+
+from collections.abc import Collection as Among
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from flower_ppfl.core.ciphers.plan import Plan
+from flower_ppfl.core.protocol import blinding, metrics
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.models import GlobalModel, body_digest
+from flower_ppfl.core.protocol.outcome import Arrays
+from flower_ppfl.core.protocol.server.collection import Collection, PhaseFailed, Sum
+from flower_ppfl.core.protocol.server.directory import Directory
+from flower_ppfl.core.protocol.server.enrolment import FEWEST_TRIES
+from flower_ppfl.core.protocol.server.link import Dispatch, Received
+from flower_ppfl.core.protocol.server.peer import Peer
+from flower_ppfl.core.protocol.server.standing import Failure, Fault
+from flower_ppfl.errors import MalformedError, VerificationError
+
+WITNESSES = 2
+"""How many key holders must agree on what they reveal."""
+
+
+class Spoiled(PhaseFailed):
+    """The sum is not that of well-formed uploads."""
+
+
+def insist(
+    directory: Directory, step: str, dispatches: Mapping[Peer, Dispatch], optional: Among[Peer] = ()
+) -> dict[Peer, Received[Any] | Failure]:
+    """Repeat each order unchanged, through lost messages and restarts, until patience runs out."""
+    link, patience = directory.link, directory.patience
+    answers: dict[Peer, Received[Any] | Failure] = dict.fromkeys(dispatches, Failure(Fault.OFFLINE))
+    waiting = list(dispatches)
+    # Short waits first, so that a message which a restart swallowed costs little.
+    deadline, timeout, tries = link.transport.now() + patience, patience / 4, 0
+    while True:
+        answers |= link.ask(
+            step, {peer: dispatches[peer] for peer in waiting if peer.ready}, timeout
+        )
+        waiting = [
+            peer for peer in waiting if peer not in optional and _may_yet_answer(answers[peer])
+        ]
+        tries += 1
+        if not waiting or (link.transport.now() > deadline and tries >= FEWEST_TRIES):
+            break
+        timeout = min(patience, timeout * 1.5)
+        link.transport.sleep(1)
+        directory.refresh(needed=not all(peer.ready for peer in waiting))
+    for peer, answer in answers.items():
+        if isinstance(answer, Failure):
+            link.note_failure(peer, step, answer, vital=peer in waiting)
+        else:
+            peer.standing.succeeded(step)
+    return answers
+
+
+def _may_yet_answer(answer: Received[Any] | Failure) -> bool:
+    if isinstance(answer, Received) or answer.cause is Fault.OTHER_IDENTITY:
+        return False
+    return isinstance(answer.cause, Fault) or answer.cause is m.Reason.INTERNAL
+
+
+@dataclass(repr=False)
+class Unblinding:
+    """One phase's question, and what is made of the answers."""
+
+    collection: Collection
+    openings: tuple[m.Opening, ...]
+    decrypt: bool = False
+    """Whether key holders decrypt the blinded sum in the same trip, for the server to read."""
+    _answers: dict[Peer, tuple[m.Answer, bytes] | Failure] = field(default_factory=dict)
+    _decrypted: dict[Peer, tuple[m.Decrypted, bytes] | Failure] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        c = self.collection
+        tickets = tuple(upload.ticket for upload in c.uploads.values())
+        self.question = m.Question(c.attempt, tickets, self.openings)
+        self._cohort = tuple(ticket.member for ticket in tickets)
+        self._sum: Sum | None = None if c.phase is m.Phase.EVALUATE else c.take_sum()
+        self._ciphertexts = (
+            self._sum.running.blinded_ciphertexts() if self._sum and self.decrypt else b""
+        )
+
+    def decryptors(self) -> list[Peer]:
+        """The key holders that are yet to be asked, first those that are asked anyway."""
+        peers = dict.fromkeys([*self.collection.blinders, *self.collection.uploads])
+        return [
+            p for p in peers if self.decrypt and p.ready and p.has_key and p not in self._decrypted
+        ]
+
+    def decrypt_order(self) -> tuple[m.Decrypt, m.Bodies]:
+        return m.Decrypt(self._header(self._ciphertexts)), {m.Body.CIPHERTEXTS: self._ciphertexts}
+
+    def note_answer(
+        self, peer: Peer, answer: m.Answer | m.Refusal | Failure, factors: bytes
+    ) -> None:
+        if isinstance(answer, m.Refusal):
+            answer = Failure(answer.reason, culprits=answer.culprits)
+            self.collection.enrolment.link.note_failure(peer, "unblind", answer)
+        self._answers[peer] = answer if isinstance(answer, Failure) else (answer, factors)
+
+    def note_decrypted(self, peer: Peer, answer: Received[m.Unblinded] | Failure) -> None:
+        if isinstance(answer, Failure):
+            self._decrypted[peer] = answer
+        elif isinstance(result := answer.result.decrypted, m.Decrypted):
+            self._decrypted[peer] = result, answer.bodies.get(m.Body.PLAINTEXTS, b"")
+        else:
+            self._decrypted[peer] = Failure(result.reason if result else Fault.GARBLED)
+
+    def unblind(self) -> tuple[GlobalModel, bytes] | None:
+        """Set the collection's totals, and return its aggregate if it has arrays."""
+        c, answers = self.collection, []
+        for blinder, answer in self._answers.items():
+            if isinstance(answer, Failure):
+                self._bar_forgers(answer)
+                raise PhaseFailed(f"the blinder {blinder} gave no answer: {answer}")
+            answers.append(answer)
+        try:
+            masks = [answer.metric_masks for answer, _ in answers]
+            summing = c.phase is m.Phase.SUM
+            c.totals = metrics.unblind(
+                list(c.uploads.values()), self.openings, masks, summing=summing
+            )
+            if self._sum is None:
+                return None
+            count, n = self._sum.cipher.blinded_count, self._sum.cipher.public_key.n
+            each = [blinding.unpack_residues(factors, count, n) for _, factors in answers]
+        except MalformedError as error:
+            raise PhaseFailed(f"a blinder's answer is malformed: {error}") from None
+        self._factors = blinding.add_vectors(each, count, n)
+        body = self._sum.running.unblind(self._factors)
+        return GlobalModel.of(self._header(body)), body
+
+    def decode(self, body: bytes, start: Arrays) -> Arrays:
+        """Return the checked mean, from the plaintexts on which two key holders agree."""
+        assert self._sum is not None
+        cipher, encoding, (decrypted, data) = self._sum.cipher, self._sum.encoding, self._agreed()
+        try:
+            blinded = blinding.unpack_residues(data, cipher.blinded_count, n := cipher.public_key.n)
+            return cipher.decode(
+                [
+                    (value - factor) % n
+                    for value, factor in zip(blinded, self._factors, strict=True)
+                ],
+                Plan.from_bytes(encoding.layout, decrypted.plan),
+                start,
+                body,
+                [member.weight for member in self._cohort],
+                context=self.question.attempt.id,
+                check_key=decrypted.check_key,
+                check_mask=int.from_bytes(decrypted.check_mask),
+            )
+        except (MalformedError, VerificationError):
+            raise Spoiled(m.Reason.CHECK_FAILED.value) from None
+
+    def _agreed(self) -> tuple[m.Decrypted, bytes]:
+        directory = self.collection.enrolment.directory
+        for _ in range(FEWEST_TRIES):
+            answers = list(self._decrypted.values())
+            for answer in answers:
+                if answers.count(answer) >= WITNESSES and not isinstance(answer, Failure):
+                    return answer
+            if answers.count(Failure(m.Reason.CHECK_FAILED)) >= WITNESSES:
+                raise Spoiled(m.Reason.CHECK_FAILED.value)
+            # Those whose answer was lost are asked again, and one more besides.
+            lost = [p for p, answer in self._decrypted.items() if isinstance(answer, Failure)]
+            directory.refresh()
+            ask([self], [*lost, *self.decryptors()[:1]], questions=False)
+        raise PhaseFailed("no two key holders decrypted its sum alike")
+
+    def _header(self, body: bytes) -> m.AggregateHeader:
+        assert self._sum is not None
+        return m.AggregateHeader(
+            self.question.attempt, self._cohort, self._sum.encoding, body_digest(body)
+        )
+
+    def _bar_forgers(self, failure: Failure) -> None:
+        c = self.collection
+        for peer in c.uploads:
+            if peer.identity in failure.culprits:
+                c.enrolment.link.note_failure(peer, c.phase, Failure(Fault.BAD_MAC))
+
+
+def ask(
+    phases: Sequence[Unblinding], decryptors: Sequence[Peer], *, questions: bool = True
+) -> None:
+    """Put each phase's question to its blinders, and have the first phase's sum decrypted."""
+    directory = phases[0].collection.enrolment.directory
+    assert directory.link.public_key is not None
+    asked: dict[Peer, list[Unblinding]] = {peer: [] for peer in decryptors}
+    for phase in phases if questions else ():
+        for blinder in phase.collection.blinders:
+            asked.setdefault(blinder, []).append(phase)
+    dispatches = {}
+    for peer, its_phases in asked.items():
+        decrypt, bodies = phases[0].decrypt_order() if peer in decryptors else (None, {})
+        order = m.Unblind(
+            directory.link.public_key.to_bytes(), tuple(p.question for p in its_phases), decrypt
+        )
+        dispatches[peer] = Dispatch(order, bodies)
+    step = "unblind metrics" if phases[0].collection.phase is m.Phase.EVALUATE else "unblind"
+    optional = [peer for peer in asked if not asked[peer]]
+    for peer, answer in insist(directory, step, dispatches, optional).items():
+        if isinstance(answer, Received) and len(answer.result.answers) != len(asked[peer]):
+            answer = Failure(Fault.GARBLED)
+        for index, phase in enumerate(asked[peer]):
+            if isinstance(answer, Failure):
+                phase.note_answer(peer, answer, b"")
+            else:
+                phase.note_answer(
+                    peer, answer.result.answers[index], answer.bodies.get(m.Body.FACTORS, b"")
+                )
+        if peer in decryptors:
+            phases[0].note_decrypted(peer, answer)

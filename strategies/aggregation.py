@@ -1,0 +1,83 @@
+"""The arrays of one round, on their way through the wrapped strategy."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from flwr.app import ArrayRecord
+
+from flower_ppfl.errors import HiddenValueError
+from flower_ppfl.flower_records import to_record, view_arrays
+from flower_ppfl.strategies import hidden
+from flower_ppfl.strategies.cohort import Cohort
+from flower_ppfl.strategies.optimisers import conformed, widened
+from flower_ppfl.strategies.run import Run
+
+
+class Aggregation:
+    def __init__(self, run: Run, cohort: Cohort) -> None:
+        self._run, self._mean, self._layout = run, cohort.collection.mean, cohort.collection.layout
+        self._candidate = run.session.training.newest
+        self._computed = False
+
+    @cached_property
+    def in_reply(self) -> ArrayRecord:
+        """What each member's reply holds."""
+        if self._mean is not None and self._run.options.needs_only_mean:
+            return self._mean_record
+        return hidden.hidden_arrays(self._layout, hidden.NODE_UPDATE)
+
+    def for_flower(self, given: Sequence[ArrayRecord | None]) -> list[ArrayRecord]:
+        """Return what Flower's aggregation gets in place of the arrays that it was given."""
+        usual = _contents(self.in_reply)
+        changed = any(record is None or _contents(record) != usual for record in given)
+        if changed and hidden.source_of(self.in_reply):
+            raise HiddenValueError(
+                "The strategy changed the arrays in the replies, but the server has only their "
+                "mean. Change the result of super()'s aggregation instead."
+            )
+        self._computed = changed or self._run.needs.optimises
+        if changed:
+            return [to_record(widened(view_arrays(record or ArrayRecord()))) for record in given]
+        return [to_record(widened(self._mean or {})) if self._computed else ArrayRecord()] * len(
+            given
+        )
+
+    def from_flower(self, result: ArrayRecord | None) -> ArrayRecord | None:
+        """Return the aggregate, given what Flower made of `for_flower`."""
+        if result is None:
+            return None
+        if self._mean is None:
+            return self._run.models.stand_in(self._candidate)
+        if not self._computed:
+            # Flower's noise wrapper adds in place, so it gets room for that.
+            return (
+                to_record(widened(self._mean))
+                if self._run.needs.noising
+                else self._mean_record.copy()
+            )
+        if self._run.needs.noising:
+            return result
+        restore = self._run.needs.optimises
+        return to_record(conformed(view_arrays(result), self._mean, restore_buffers=restore))
+
+    def with_model_dtypes(self, result: ArrayRecord | None) -> ArrayRecord | None:
+        if result is None or self._mean is None:
+            return result
+        return to_record(conformed(view_arrays(result), self._mean, restore_buffers=False))
+
+    def conclude(self, result: ArrayRecord | None) -> ArrayRecord | None:
+        """Tell the session what the strategy returned, and return that in the model's dtypes."""
+        if self._run.options.needs_only_mean:
+            result = self.with_model_dtypes(result)
+        self._run.models.aggregated(result)
+        return result
+
+    @cached_property
+    def _mean_record(self) -> ArrayRecord:
+        return to_record(self._mean or {})
+
+
+def _contents(record: ArrayRecord) -> dict[str, object]:
+    return {
+        name: a.name if isinstance(a, hidden.HiddenArray) else a.data for name, a in record.items()
+    }

@@ -1,0 +1,141 @@
+"""A phase's cohort, as the wrapped strategy may see it on either of Flower's APIs."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from flower_ppfl.core.protocol import metrics
+from flower_ppfl.core.protocol.messages import Form, Record
+from flower_ppfl.core.protocol.outcome import Metrics
+from flower_ppfl.core.protocol.outline import public_values
+from flower_ppfl.core.protocol.server.collection import Collection
+from flower_ppfl.core.protocol.server.peer import Peer
+from flower_ppfl.errors import HiddenValueError
+from flower_ppfl.logs import logger
+from flower_ppfl.strategies import metrics_function
+from flower_ppfl.strategies.hidden import Hidden
+from flower_ppfl.strategies.metrics_function import Function
+
+_INTEGERS = 2**63
+
+
+@dataclass(frozen=True)
+class Outline:
+    """One record of one node's reply."""
+
+    record: Record
+    public: dict[str, Any]
+    hidden: dict[str, Hidden]
+
+
+@dataclass
+class Cohort:
+    collection: Collection
+    metric_name: Callable[[str, str], str]
+    """Gives the blinded name of a record's key."""
+    warned: set[str]
+    """The results that the log has already explained."""
+
+    @property
+    def members(self) -> list[Peer]:
+        return [] if self.collection.problem else list(self.collection.uploads)
+
+    @property
+    def weights(self) -> list[float]:
+        weights = self.collection.weights
+        return [
+            int(w) if (w := weights[peer]).is_integer() and w < _INTEGERS else w
+            for peer in self.members
+        ]
+
+    @property
+    def failures(self) -> dict[Peer, str]:
+        """Why each of the other nodes is not in it."""
+        c = self.collection
+        lost = dict.fromkeys(
+            c.uploads if c.problem else (), f"the round failed, because {c.problem}"
+        )
+        return lost | {peer: str(why) for peer, why in c.dropped.items()}
+
+    @property
+    def means(self) -> dict[str, Any]:
+        return {name: t.value for name, t in self.collection.totals.items() if t.form is Form.MEAN}
+
+    @property
+    def summary(self) -> Metrics:
+        """What the journal keeps."""
+        totals = self.collection.totals.items()
+        return {name if t.form is Form.MEAN else f"{name} (sum)": t.value for name, t in totals}
+
+    def outlines(self, means: Mapping[str, Any]) -> Iterator[list[Outline]]:
+        """Yield each member's records, in which ``means`` stand in for its blinded metrics."""
+        weight_key = self.collection.job.weight_key
+        for peer, weight in zip(self.members, self.weights, strict=True):
+            upload = self.collection.uploads[peer]
+            blinded, outlines = {metric.name for metric in upload.metrics}, []
+            for record in upload.records:
+                public, hidden = public_values(record), {}
+                for key in record.hidden:
+                    name = self.metric_name(record.name, key)
+                    if name == weight_key:
+                        public[key] = weight
+                    else:
+                        hidden[key] = Hidden(
+                            key, name if name in blinded else None, means.get(name)
+                        )
+                outlines.append(Outline(record, public, hidden))
+            yield outlines
+
+    def wanted_forms(self, function: Function, decided: Mapping[str, Form]) -> dict[str, Form]:
+        uploads = self.collection.uploads.values()
+        undecided = [m for m in metrics.common(uploads) if m.integer and m.name not in decided]
+        return metrics_function.wanted_forms(function, [u.metrics for u in uploads], undecided)
+
+    def results(self, function: Function) -> dict[str, Any]:
+        """Return what the function would for the true values, as far as the totals settle it."""
+        members = [upload.metrics for upload in self.collection.uploads.values()]
+        totals = self.collection.totals
+        kept, others = metrics_function.true_results(function, self.weights, members, totals)
+        self.explain_absence(others)
+        return kept
+
+    def explain_absence(self, names: Sequence[str]) -> None:
+        if (
+            new := [name for name in names if name not in self.warned]
+        ) and not self.collection.in_search:
+            self.warned.update(new)
+            hidden = sorted(
+                {
+                    key
+                    for u in self.collection.uploads.values()
+                    for r in u.records
+                    for key in r.hidden
+                }
+                - {self.collection.job.weight_key}
+            )
+            logger.warning(
+                "Leaving out of the results: %s. The server has one total of each metric that all "
+                "nodes report, a weighted mean or a sum of counts, and that is not enough. If it "
+                "may read each node's value, name the metric (of %s) in the mod's public=[...].",
+                ", ".join(map(repr, new)),
+                ", ".join(map(repr, hidden[:20])),
+            )
+
+    def require_whole(self, weights: Sequence[tuple[int, Any]]) -> None:
+        """Refuse replies, given as node ids and weights, that the mean is not of."""
+        true = dict(zip((peer.node_id for peer in self.members), self.weights, strict=True))
+        if len(weights) != len(true) or dict(weights) != true:
+            raise HiddenValueError(
+                "The strategy dropped or reweighted some replies, but the server has only the mean "
+                "of the whole cohort, by the nodes' own weights. Choose the nodes when you "
+                "configure the round, and have them report the weights that you want."
+            )
+
+
+def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
+    """Average a public number, or lists of them."""
+    if isinstance(values[0], list):
+        return [weighted_mean(column, weights) for column in zip(*values, strict=True)]
+    total = math.fsum(weights)
+    return sum(value * (weight / total) for value, weight in zip(values, weights, strict=True))

@@ -1,0 +1,125 @@
+"""The global model as it passes between a session and the wrapped strategy."""
+
+from functools import partial
+
+from flwr.app import ArrayRecord
+
+from flower_ppfl.core.protocol.messages import Phase, Reveal
+from flower_ppfl.core.protocol.server.session import Session
+from flower_ppfl.core.protocol.server.training import Snapshot
+from flower_ppfl.errors import ConfigError, EncryptedModelError
+from flower_ppfl.flower_records import to_record, view_arrays
+from flower_ppfl.strategies.hidden import HiddenArray, Source, hidden_arrays, source_of
+
+_REMEDIES = {
+    Reveal.NEVER: (
+        "The server cannot read the global model. Each node has saved it: call "
+        'flower_ppfl.load_model() there. For the server to get it, pass reveal="final" for the '
+        'last model, or reveal="every-round".'
+    ),
+    Reveal.FINAL: (
+        "The server can read only the last model, and this is that of round {round}. To read every "
+        'model, pass reveal="every-round". Updates stay hidden.'
+    ),
+}
+
+
+def altered_model() -> ConfigError:
+    return ConfigError(
+        "The strategy must send each node one message, with the newest global model as it was "
+        "given. Put what differs between nodes in their config."
+    )
+
+
+class ModelExchange:
+    def __init__(self, session: Session, num_rounds: int, initial: ArrayRecord) -> None:
+        self._session, self._num_rounds = session, num_rounds
+        self._revealed: ArrayRecord | None = None
+        self._declined: set[int] = set()
+        self.failed: set[int] = set()
+        """The rounds that did not enter the model."""
+        self.ended = False
+        # The plain model that the session and the strategy last agreed on.
+        self._plain: dict[str, bytes] | None = None if session.training.key else _data(initial)
+
+    def newest(self) -> ArrayRecord:
+        """Return the global model, or a stand-in where the server cannot read it."""
+        snapshot = self._session.training.newest
+        if snapshot.model.aggregate:
+            return self._revealed or self.stand_in(snapshot)
+        record = to_record(self._session.read_model() or {})
+        self._plain = _data(record)
+        return record
+
+    def stand_in(self, snapshot: Snapshot) -> ArrayRecord:
+        return hidden_arrays(
+            snapshot.model.layout, Source(partial(self._read, snapshot.round), snapshot.round)
+        )
+
+    def is_newest(self, record: ArrayRecord) -> bool:
+        source = source_of(record)
+        return source is not None and source.round == self._session.training.newest.round
+
+    def can_read(self, server_round: int | None) -> bool:
+        """Under "final", reading the last model reveals it."""
+        last = self._session.training.newest.round
+        over = self.ended or last >= self._num_rounds
+        return self._session.terms.reveal is Reveal.FINAL and server_round == last and over
+
+    def readable(self, record: ArrayRecord) -> ArrayRecord:
+        """Return the model that a stand-in is for, if the server may read it by now."""
+        source = source_of(record)
+        return source.read() if source and self.can_read(source.round) else record
+
+    def aggregated(self, record: ArrayRecord | None) -> None:
+        """Hear what the strategy made of a round that was unblinded."""
+        if record is None:
+            self._decline()
+        else:
+            self.sent(record, Phase.TRAIN)
+
+    def sent(self, record: ArrayRecord, phase: Phase) -> None:
+        """Make the session's model the one that the strategy is using, or refuse it."""
+        session, source = self._session, source_of(record)
+        training = session.training
+        if source:
+            if not all(
+                isinstance(a, HiddenArray) and a.source is source and a.name == n
+                for n, a in record.items()
+            ):
+                raise altered_model()
+            if source.round in self.failed - self._declined:
+                return  # The nodes rejected it, so the last good model takes its place.
+            if source.round == training.good.round and phase is Phase.TRAIN:
+                self._decline()
+            if source.round != training.newest.round or len(record) != len(
+                training.newest.model.layout.arrays
+            ):
+                raise altered_model()
+        elif self._revealed and _data(record) == _data(self._revealed):
+            return
+        elif _data(record) != self._plain or session.awaits_acceptance:
+            session.accept(view_arrays(record))
+            self._plain = _data(record)
+        elif training.newest.model.aggregate:
+            self._decline()
+            if training.newest.model.aggregate:
+                raise altered_model()
+
+    def _decline(self) -> None:
+        if self._session.decline("the wrapped strategy declined the cohort"):
+            self._declined.add(self._session.link.round)
+
+    def _read(self, server_round: int) -> ArrayRecord:
+        if not self.can_read(server_round):
+            raise EncryptedModelError(
+                _REMEDIES[self._session.terms.reveal].format(round=server_round)
+            )
+        if self._revealed is None:
+            self._revealed = to_record(self._session.reveal())
+        return self._revealed
+
+
+def _data(record: ArrayRecord) -> dict[str, bytes]:
+    """Comparing these costs nothing while the bytes are the same objects."""
+    return {name: array.data for name, array in record.items()}

@@ -1,0 +1,210 @@
+"""What stands in for the values that the server does not have. Reading one names the remedy."""
+
+import copy
+from collections import UserDict
+from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, Self, SupportsIndex
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
+from numpy.typing import NDArray
+
+from flower_ppfl.core.ciphers.layout import Layout
+from flower_ppfl.errors import EncryptedModelError, HiddenValueError
+
+NOT_QUALIFYING = (
+    "That suits code which needs only the weighted mean, and not an unweighted mean, FedNova, or "
+    "anything else that looks at single nodes."
+)
+_UPDATE_REMEDY = (
+    "The server never gets a node's arrays. Call super()'s aggregation for the mean. Or pass "
+    'needs_only_mean=True and reveal="every-round", and every reply holds the mean. '
+    + NOT_QUALIFYING
+)
+
+
+@dataclass(eq=False)
+class Source:
+    """The model that some stand-ins stand for. ``read`` returns it, or raises."""
+
+    read: Callable[[], ArrayRecord]
+    round: int | None = None
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        return ArrayRecord, (dict(self.read()),)
+
+
+def _no_update() -> NoReturn:
+    raise EncryptedModelError(_UPDATE_REMEDY)
+
+
+NODE_UPDATE = Source(_no_update)
+
+
+class HiddenArray(Array):
+    source: Source
+    name: str
+
+    def numpy(self) -> NDArray[Any]:
+        return self.source.read()[self.name].numpy()
+
+
+class HiddenArrays(ArrayRecord):
+    """It has the model's names, shapes and dtypes."""
+
+    def to_torch_state_dict(self, *, keep_input: bool = True) -> Any:
+        source = source_of(self)
+        if source:
+            source.read()  # Before Flower can complain that PyTorch is missing.
+        return super().to_torch_state_dict(keep_input=keep_input)
+
+
+def hidden_arrays(layout: Layout, source: Source) -> HiddenArrays:
+    record = HiddenArrays()
+    for spec in layout.arrays:
+        # A plain Array that is made from its fields quotes this type in its error.
+        array = HiddenArray(spec.dtype, spec.shape, "encrypted by flower-ppfl (see reveal)", b"")
+        array.source, array.name = source, spec.name
+        record[spec.name] = array
+    return record
+
+
+def source_of(record: ArrayRecord) -> Source | None:
+    return next((a.source for a in record.values() if isinstance(a, HiddenArray)), None)
+
+
+class HiddenTensors(list[bytes]):
+    """The tensors of the older API's ``Parameters``."""
+
+    def __init__(self, record: ArrayRecord) -> None:
+        super().__init__([b""] * len(record))
+        self.record = record
+
+    def __iter__(self) -> Iterator[bytes]:
+        source = source_of(self.record)
+        return iter([array.data for array in (source.read() if source else self.record).values()])
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        return list(iter(self))[index]
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """One node's value. With a ``value``, that stands in for it."""
+
+    key: str
+    metric: str | None
+    """Its name among the blinded metrics, if it is one."""
+    value: Any = None
+
+    def read(self) -> Any:
+        if self.value is not None:
+            return copy.copy(self.value)
+        advice = (
+            " For its weighted mean or its sum, use the strategy's metrics function; or pass "
+            f"needs_only_mean=True, and every reply holds the weighted mean. {NOT_QUALIFYING}"
+        )
+        raise HiddenValueError(
+            f"The server does not get a node's {self.key!r}. If it may, name it in the mod: "
+            f"BlindedPaillierMod(public=[{self.key!r}]).{advice if self.metric else ''}"
+        )
+
+
+class Hiding:
+    """Makes some of a mapping's values `Hidden`."""
+
+    hidden: dict[str, Hidden]
+
+    @classmethod
+    def of(cls, public: Mapping[str, Any], hidden: Mapping[str, Hidden]) -> Self:
+        mapping: Any = cls()
+        mapping.hidden = {}
+        mapping.update(dict.fromkeys(hidden, 0) | dict(public))
+        mapping.hidden = dict(hidden)
+        return mapping  # type: ignore[no-any-return]
+
+    @property
+    def public(self) -> dict[str, Any]:
+        mapping: Any = self
+        return {key: mapping[key] for key in mapping if key not in self.hidden}
+
+    def filled(self, values: Mapping[str, Any]) -> Self:
+        """Return a copy in which these values stand in for the blinded metrics."""
+        hidden = {
+            key: replace(h, value=values.get(h.metric or "")) for key, h in self.hidden.items()
+        }
+        return self.of(copy.deepcopy(self.public), hidden)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.hidden[key].read() if key in self.hidden else super().__getitem__(key)  # type: ignore[misc]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)  # type: ignore[misc]
+        self.hidden.pop(key, None)
+
+    def __delitem__(self, key: str) -> None:
+        super().__delitem__(key)  # type: ignore[misc]
+        self.hidden.pop(key, None)
+
+    def __eq__(self, other: object) -> bool:
+        return dict(self.items()) == other
+
+    def __repr__(self) -> str:
+        return repr(self.public | dict.fromkeys(self.hidden, "<hidden>"))
+
+    def items(self) -> ItemsView[str, Any]:
+        return ItemsView(self)  # type: ignore[arg-type]
+
+    def values(self) -> ValuesView[Any]:
+        return ValuesView(self)  # type: ignore[arg-type]
+
+    def copy(self) -> Self:
+        return self.of(self.public, self.hidden)
+
+
+class HidingMetrics(Hiding, MetricRecord):
+    pass
+
+
+class HidingDict(Hiding, UserDict[str, Any]):
+    """The metrics of the older API."""
+
+    def __or__(self, other: Any) -> Any:
+        return {**self, **other}
+
+    def __ror__(self, other: Any) -> Any:
+        return {**other, **self}
+
+
+class WithheldConfig(ConfigRecord):
+    """A ConfigRecord of which the server has only the name."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._hidden = Hidden(name, None)
+
+    def _read(self, *args: Any) -> Any:
+        return self._hidden.read()
+
+    __getitem__ = __iter__ = __len__ = __contains__ = keys = values = items = copy = _read
+
+    def __repr__(self) -> str:
+        return "<hidden>"
+
+
+class WithheldArrays(ArrayRecord):
+    """An ArrayRecord of which the server has only the name."""
+
+    def _read(self, *args: Any, **kwargs: Any) -> Any:
+        return NODE_UPDATE.read()
+
+    __getitem__ = __iter__ = __contains__ = keys = values = items = _read
+
+    def __repr__(self) -> str:
+        return "<hidden>"

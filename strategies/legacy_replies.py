@@ -1,0 +1,105 @@
+"""A cohort as results of Flower's older API, and the metrics that are made of them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from flwr.app import Array, ArrayRecord
+from flwr.common import Code, EvaluateRes, Parameters, Status
+
+from flower_ppfl.core.protocol.messages import Phase
+from flower_ppfl.errors import HiddenValueError
+from flower_ppfl.flower_records import LEGACY_METRIC, LEGACY_WEIGHT, NUMPY_STYPE
+from flower_ppfl.strategies.cohort import Cohort, weighted_mean
+from flower_ppfl.strategies.compatibility import Needs
+from flower_ppfl.strategies.hidden import Hidden, HiddenTensors, Hiding, HidingDict, source_of
+from flower_ppfl.strategies.metrics_function import Function, Values
+from flower_ppfl.strategies.run import Api
+
+OK = Status(Code.OK, "")
+FUNCTIONS = {
+    Phase.TRAIN: "fit_metrics_aggregation_fn",
+    Phase.EVALUATE: "evaluate_metrics_aggregation_fn",
+}
+
+
+def api_of(needs: Needs) -> Api:
+    def metrics_function(cohort: Cohort) -> Function | None:
+        each = [metrics for _, metrics in values_of(cohort, {})]
+        return user_function(needs.core, cohort.collection.phase, each)
+
+    return Api(
+        LEGACY_WEIGHT,
+        lambda record, key: key if record == "loss" else LEGACY_METRIC + key,
+        metrics_function,
+    )
+
+
+class HidingEvaluateRes(EvaluateRes):
+    def __init__(self, loss: float | Hidden, num_examples: int, metrics: Any) -> None:
+        self.status, self.own_loss, self.num_examples, self.metrics = (
+            OK,
+            loss,
+            num_examples,
+            metrics,
+        )
+
+    @property
+    def loss(self) -> Any:
+        return self.own_loss.read() if isinstance(self.own_loss, Hidden) else self.own_loss
+
+    @loss.setter
+    def loss(self, value: float) -> None:
+        self.own_loss = value
+
+    def __repr__(self) -> str:
+        return f"EvaluateRes(num_examples={self.num_examples}, metrics={self.metrics})"
+
+
+def values_of(cohort: Cohort, means: Mapping[str, Any]) -> Iterator[tuple[Any, HidingDict]]:
+    """Yield each member's loss and metrics."""
+    for outlines in cohort.outlines(means):
+        records = {outline.record.name: outline for outline in outlines}
+        loss, metrics = records.get("loss"), records.get("metrics")
+        yield (
+            {**loss.hidden, **loss.public}.get("loss") if loss else None,
+            HidingDict.of(metrics.public, metrics.hidden) if metrics else HidingDict.of({}, {}),
+        )
+
+
+def mean_loss(cohort: Cohort, results: Sequence[EvaluateRes]) -> float | None:
+    losses = [res.own_loss if isinstance(res, HidingEvaluateRes) else res.loss for res in results]
+    if all(isinstance(loss, int | float) for loss in losses):
+        return float(weighted_mean(losses, cohort.weights))
+    if any(isinstance(loss, int | float) for loss in losses):
+        raise HiddenValueError(
+            'Only some nodes\' losses are known. Name "loss" in public on all or none.'
+        )
+    return cohort.means.get("loss")
+
+
+def user_function(core: Any, phase: Phase, each: Sequence[Any]) -> Function | None:
+    """Return the user's metrics function, over these metrics with made-up values in them."""
+    if not (function := getattr(core, FUNCTIONS[phase], None)):
+        return None
+
+    def call(weights: Sequence[float], values: Values) -> Mapping[str, Any]:
+        rows = zip(weights, each, values, strict=True)
+        return dict(
+            function([(w, m.filled(own) if isinstance(m, Hiding) else m) for w, m, own in rows])
+            or {}
+        )
+
+    return call
+
+
+def to_parameters(model: ArrayRecord) -> Parameters:
+    tensors = HiddenTensors(model) if source_of(model) else [array.data for array in model.values()]
+    return Parameters(tensors, NUMPY_STYPE)
+
+
+def to_record(parameters: Parameters) -> ArrayRecord:
+    if isinstance(parameters.tensors, HiddenTensors):
+        return parameters.tensors.record
+    return ArrayRecord(
+        {str(i): Array("", (), NUMPY_STYPE, data) for i, data in enumerate(parameters.tensors)}
+    )

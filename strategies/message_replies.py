@@ -1,0 +1,97 @@
+"""A cohort as replies of the Message API, and the metrics that are made of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+
+from flower_ppfl.core.protocol.messages import Phase, RecordKind
+from flower_ppfl.flower_internals import is_flowers
+from flower_ppfl.flower_records import records_of
+from flower_ppfl.strategies import hidden
+from flower_ppfl.strategies.cohort import Cohort, Outline, weighted_mean
+from flower_ppfl.strategies.compatibility import Needs
+from flower_ppfl.strategies.metrics_function import Function, Values
+from flower_ppfl.strategies.run import Api
+
+FUNCTIONS = {Phase.TRAIN: "train_metrics_aggr_fn", Phase.EVALUATE: "evaluate_metrics_aggr_fn"}
+
+
+def api_of(needs: Needs) -> Api:
+    weight_key = getattr(needs.core, "weighted_by_key", "num-examples")
+
+    def metrics_function(cohort: Cohort) -> Function | None:
+        contents = [content_of(outlines, ArrayRecord()) for outlines in cohort.outlines({})]
+        return user_function(needs.core, cohort.collection.phase, contents, weight_key)
+
+    return Api(weight_key, lambda record, key: key, metrics_function)
+
+
+def content_of(outlines: Sequence[Outline], arrays: ArrayRecord) -> RecordDict:
+    content = RecordDict()
+    for outline in outlines:
+        record = outline.record
+        if record.kind is RecordKind.ARRAYS:
+            content[record.name] = arrays.copy() if len(arrays) else hidden.WithheldArrays()
+        elif record.kind is RecordKind.METRICS:
+            content[record.name] = hidden.HidingMetrics.of(outline.public, outline.hidden)
+        elif record.public is None:
+            content[record.name] = hidden.WithheldConfig(record.name)
+        else:
+            content[record.name] = ConfigRecord(outline.public)
+    return content
+
+
+def weight_of(content: RecordDict, key: str) -> Any:
+    return next((r[key] for r in records_of(content, MetricRecord).values() if key in r), None)
+
+
+def user_function(
+    core: Any, phase: Phase, contents: Sequence[RecordDict], weight_key: str
+) -> Function | None:
+    """Return the user's metrics function, over these replies with made-up values in them."""
+    function = getattr(core, FUNCTIONS[phase], None)
+    if function is None or is_flowers(function):
+        return None
+
+    def call(weights: Sequence[float], values: Values) -> Mapping[str, Any]:
+        made_up = []
+        for content, weight, own in zip(contents, weights, values, strict=True):
+            records = {
+                n: r.filled(own) if isinstance(r, hidden.Hiding) else r for n, r in content.items()
+            }
+            for record in records.values():
+                if isinstance(record, hidden.HidingMetrics) and weight_key in record:
+                    record[weight_key] = weight
+            made_up.append(RecordDict(records))
+        return dict(function(made_up, weight_key) or {})
+
+    return call
+
+
+def default_results(
+    cohort: Cohort, contents: Sequence[RecordDict], weight_key: str
+) -> dict[str, Any]:
+    """Return what Flower's own metrics function would: each metric's weighted mean."""
+    rows: list[dict[str, Any]] = [{} for _ in contents]
+    for row, content in zip(rows, contents, strict=True):
+        for record in records_of(content, MetricRecord).values():
+            row |= (
+                {**record.hidden, **record.public}
+                if isinstance(record, hidden.Hiding)
+                else dict(record)
+            )
+    results, means = {}, cohort.means
+    names = [
+        name for name in dict.fromkeys(name for row in rows for name in row) if name != weight_key
+    ]
+    for name in names:
+        column = [row.get(name) for row in rows]
+        if all(isinstance(value, hidden.Hidden) for value in column) and name in means:
+            results[name] = means[name]
+        elif len({len(v) if isinstance(v, list) else None for v in column}) == 1 and all(
+            isinstance(v, int | float | list) for v in column
+        ):
+            results[name] = weighted_mean(column, cohort.weights)
+    cohort.explain_absence([name for name in names if name not in results])
+    return results

@@ -1,0 +1,24 @@
+"""Turning an app's message into a session's task."""
+
+from flwr.app import ConfigRecord, Message
+
+from flower_ppfl.core.protocol.server.collection import Task
+from flower_ppfl.flower_records import content_digest
+
+_ROUND_KEY = "server-round"
+
+
+def task_of(carrier: Message, record_name: str) -> Task:
+    """``carrier`` lacks the model, which the node puts back under ``record_name``."""
+    kind, records = carrier.metadata.message_type, dict(carrier.content)
+    timeless = {
+        name: ConfigRecord({key: value for key, value in record.items() if key != _ROUND_KEY})
+        for name, record in records.items()
+        if isinstance(record, ConfigRecord) and _ROUND_KEY in record
+    }
+    return Task(
+        carrier,
+        record_name,
+        content_digest(kind, records),
+        content_digest(kind, records | timeless),
+    )

@@ -1,0 +1,105 @@
+"""Carrying packets over a Flower Grid."""
+
+import time
+from collections.abc import Iterator, Mapping
+from functools import cache
+
+from flwr.app import Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from flower_ppfl.core.protocol.messages import Packet
+from flower_ppfl.core.protocol.server.standing import Failure, Fault
+from flower_ppfl.flower_internals import REACHED_NO_APP
+from flower_ppfl.flower_records import PACKET_RECORD, find_packet, opaque_array, packet_record
+
+_PULL_BYTES = 2**27
+_PULL_MESSAGES = 256
+_BYTES_PER_PARAMETER = 12
+_LONGEST_POLL_SECONDS = 1.0
+
+
+class GridTransport:
+    """Polls for replies itself, to add each upload as it comes and to miss Flower's 3 s sleep.
+
+    Attributes
+    ----------
+    message_type : str
+        That of requests without a message of the app's. Mods see only types that have a handler.
+    """
+
+    def __init__(self, grid: Grid, parameters: int, message_type: str = MessageType.TRAIN) -> None:
+        self._grid, self.message_type = grid, message_type
+        self._reply_bytes = _BYTES_PER_PARAMETER * parameters or _PULL_BYTES
+
+    def node_ids(self) -> set[int]:
+        return set(self._grid.get_node_ids())
+
+    def now(self) -> float:
+        return time.time()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def send(self, packets: Mapping[int, tuple[Packet, object]]) -> dict[str, int]:
+        shared = cache(opaque_array)  # Flower hashes and splits each Array object once.
+        messages = []
+        for node_id, (packet, carrier) in packets.items():
+            content = RecordDict({PACKET_RECORD: packet_record(packet, shared)})
+            if isinstance(carrier, Message):
+                content.update(carrier.content)
+                about = carrier.metadata
+                message = Message(
+                    content, node_id, about.message_type, ttl=about.ttl, group_id=about.group_id
+                )
+            else:
+                message = Message(content, node_id, self.message_type)
+            messages.append(message)
+        ids = list(self._grid.push_messages(messages))
+        if len(ids) != len(messages):  # A simulation leaves out the ones that it refused.
+            accepted = set(ids)
+            ids = [
+                m.metadata.message_id if m.metadata.message_id in accepted else "" for m in messages
+            ]
+        return {id_: node_id for id_, node_id in zip(ids, packets, strict=True) if id_}
+
+    def receive(
+        self, pending: Mapping[str, int], timeout: float, rolling: bool
+    ) -> Iterator[tuple[int, Packet | Failure]]:
+        waiting = dict(pending)
+        started = since = self.now()
+        while waiting:
+            # Replies that came while we were adding others are not late.
+            overdue = self.now() > since + timeout
+            for answer in self._pull(waiting):
+                since = self.now() if rolling else since
+                yield answer
+                del answer
+            if not waiting or (overdue and self.now() > since + timeout):
+                break
+            self.sleep(min(_LONGEST_POLL_SECONDS, 0.01 + (self.now() - started) / 25))
+        for node_id in waiting.values():
+            yield node_id, Failure(Fault.SILENT)
+
+    def _pull(self, waiting: dict[str, int]) -> Iterator[tuple[int, Packet | Failure]]:
+        """Pull few enough at a time for their replies to fit in memory."""
+        ids, start, largest = list(waiting), 0, 0
+        while start < len(ids):
+            count = max(1, min(_PULL_MESSAGES, _PULL_BYTES // (largest or self._reply_bytes)))
+            replies = list(self._grid.pull_messages(ids[start : start + count]))[::-1]
+            start += count
+            while replies:
+                # An error that the SuperLink made does not come from the node's id.
+                node_id = waiting.pop(replies[-1].metadata.reply_to_message_id, None)
+                answer = _unwrap(replies.pop())
+                if isinstance(answer, Packet) and answer.bodies:
+                    largest = max(largest, answer.size)
+                if node_id is not None:
+                    yield node_id, answer
+                del answer
+
+
+def _unwrap(reply: Message) -> Packet | Failure:
+    if reply.has_content():
+        return find_packet(reply.content) or Failure(Fault.UNPROTECTED)
+    # The error's text comes from outside the mod and may hold the node's data, so it is dropped.
+    return Failure(Fault.OFFLINE if reply.error.code in REACHED_NO_APP else Fault.APP_ERROR)
