@@ -12,7 +12,7 @@ from flower_ppfl.demo.scenario import Scenario
 from flower_ppfl.demo.split import pooled
 from flower_ppfl.records import parse_factory
 
-_EPSILONS = (0.5, 1, 2, 4, 8, 16, 32)
+_EPSILONS = (1, 2, 4, 8, 16)
 _RUNS = 3
 # The demo's own figures have to hold on a bad draw too, so they get more runs.
 _RUNS_AT_DEFAULT = 10

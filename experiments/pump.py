@@ -1,7 +1,8 @@
-"""The demo's recipe, unchanged, on the water pump of the Skoltech Anomaly Benchmark (SKAB)."""
+"""The demo's recipe, not tuned, on the water pump of the Skoltech Anomaly Benchmark (SKAB)."""
 
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,8 @@ _TEST = (("valve1", [6]), ("valve1", [14]), ("valve2", [3]))
 _SERVER_RECORDS_PER_CLASS = 10
 _NOISES = {"No noise": "none", "DP-SGD": "dp-sgd", "Device noise": "device"}
 _RUNS = 3
+# There are 30 times the records, so this gives draws of about the demo's size.
+_CHANGES = {"dp-sgd": {"dp_sgd": {"sample_rate": 0.02}, "training": {"epochs": 1}}}
 
 
 def _read(folder: Path, valve: str, numbers: Iterable[int]) -> Examples:
@@ -62,7 +65,9 @@ def _measure(study: Study) -> Results:
         "Starting model": [learning.accuracy(start, records)],
     }
     for name, noise in _NOISES.items():
-        tables = Scenario(noise, rounds).factory_config(source)
+        tables = replace(study, source=source).config(
+            Scenario(noise, rounds), **_CHANGES.get(noise, {})
+        )
         finals = (deque(federate(data, tables, rounds, start), 1)[0] for _ in range(runs))
         results[name] = [learning.accuracy(model, records) for model in finals]
     return results
