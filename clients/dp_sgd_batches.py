@@ -28,15 +28,16 @@ class Records:
                     "DP-SGD draws its own batches, so it cannot follow this DataLoader's sampler. "
                     "Pass a data set instead, such as a Subset of the records to train on."
                 )
-            data, self._collate = data.dataset, data.collate_fn
+            self._collate = data.collate_fn
+            data = data.dataset
         if isinstance(data, torch_data.IterableDataset) or not isinstance(data, Sized):
             raise ConfigError("DP-SGD samples records by index. Pass a data set with a length.")
         if not len(data):
             raise DataError("The data set is empty. Give this node some records to train on.")
-        self._dataset, self._count = data, len(data)
+        self._dataset: Any = data
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._dataset)
 
     def batch(self, indices: list[int], size: int) -> Any:
         """Return these records, padded with the first of the data set."""

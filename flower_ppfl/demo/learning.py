@@ -53,4 +53,4 @@ def arrays(model: torch.nn.Module) -> Arrays:
 
 
 def accuracy(model: torch.nn.Module, records: Dataset) -> float:
-    return edge_training.score(model, records.x, records.y)["accuracy"]
+    return float(edge_training.score(model, records.x, records.y)["accuracy"])

@@ -26,7 +26,7 @@ EXPORT, EDITED_STORE, FRESH_READINGS = "export.csv", "edited.sqlite", "fresh-rea
 def show_rewards(narrator: Narrator) -> dict[str, float]:
     """Return each factory's tokens by address."""
     on_chain = open_chain(create=False).rewards.balances()
-    balances = {}
+    balances: dict[str, float] = {}
     for name, folder in factory_folders().items():
         address = node_account(folder, create=False).address
         if not on_chain.get(address):

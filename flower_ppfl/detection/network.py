@@ -43,7 +43,7 @@ class FaultClassifier(nn.Module):
 
     def measure_scatter(self, features: torch.Tensor, labels: torch.Tensor) -> None:
         """Set the input scaling. It becomes part of the model, so give it only public records."""
-        by_class = [features[labels == label] for label in labels.unique()]
+        by_class = [features[labels == label] for label in torch.unique(labels)]
         deviations = torch.cat([records - records.mean(dim=0) for records in by_class])
         self.scatter = _in_units(deviations.std(dim=0).clamp(min=_SCATTER_UNIT))
 
@@ -55,7 +55,7 @@ class FaultClassifier(nn.Module):
         logits: torch.Tensor = self.bearing(_GAIN * standardised)
         return logits
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         fixed = [_FIXED_SCATTER[i % len(_FIXED_SCATTER)] for i in range(len(self.scatter))]
         stored = state.get(prefix + _SCATTER, _in_units(torch.tensor(fixed)))
         # Flower's FedAvg returns the mean of whole numbers as floats, which may fall just short.

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from flower_ppfl.clients.dp_sgd import private_batches
+from flower_ppfl.clients.privacy import protect
 from flower_ppfl.errors import BudgetError, ConfigError
 from flower_ppfl.noise import DpSgd
-from tests.noise.helpers import arrays_of, descend, ledger, linear, protected
+from tests.noise.helpers import arrays_of, context, descend, ledger, linear, protected
 
 RECORDS = TensorDataset(torch.ones(6, 2))
 VARIED = TensorDataset(torch.arange(12.0).view(6, 2))
@@ -301,6 +303,26 @@ def test_the_mod_and_the_train_function_must_both_use_it():
         protected(dp_sgd(), dict)
     with pytest.raises(ConfigError, match="Add that option"):
         train(linear(2), noise=lambda context: None)
+
+
+@pytest.mark.parametrize("noise", [None, dp_sgd()])
+def test_the_received_model_is_freed_before_the_app_runs(noise):
+    handed = [{"weight": np.zeros((1, 2), np.float32)}]
+    array = weakref.ref(handed[0]["weight"])
+
+    def run():
+        raise LookupError("freed" if array() is None else "held")
+
+    with pytest.raises(LookupError, match="freed"):
+        protect(
+            run,
+            noise=noise,
+            context=context(),
+            training=True,
+            received=handed.pop(),
+            min_cohort=3,
+            training_id="a",
+        )
 
 
 def test_loading_opacus_does_not_double_the_log():
