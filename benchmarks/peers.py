@@ -17,8 +17,9 @@ import peers_ours
 import peers_schemes
 from peers_schemes import NODES, Outcome, checked_error
 
-from flower_ppfl.cli.bench import count, random_model
-from flower_ppfl.core.ciphers.encoding import Arrays
+from flower_ppfl.cli.bench import count
+from flower_ppfl.cli.bench_app import random_model
+from flower_ppfl.core.ciphers.layout import Arrays
 
 PAILLIER, HYBRID = "flower-ppfl, Paillier", "flower-ppfl, hybrid"
 
@@ -102,6 +103,8 @@ def print_table(schemes: list[Scheme], sizes: list[int], results: dict[str, list
         print(f"| {scheme.name} | {' | '.join(cells)} |")
     print(f"\n{NODES} nodes. † Scaled up from fewer values.")
     for ours, index in ((PAILLIER, 0), (HYBRID, -1)):
+        if ours not in results:
+            continue
         print(f"\nA node's CPU time at {sizes[index]:,} parameters, as a multiple of {ours}:")
         for name, figures in results.items():
             print(f"  {name:24}{number(figures[index].node / results[ours][index].node):>10}")
@@ -135,15 +138,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Compare one round's cost with the peers'.")
     parser.add_argument("--parameters", type=count, nargs="+", default=[24_604, 11_700_000])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the schemes' names")
     parser.add_argument("--plot", type=Path, help="write a plot to this file; needs matplotlib")
     args = parser.parse_args()
     if min(args.repeats, *args.parameters) < 1:
         parser.error("--parameters and --repeats must be at least 1")
-    schemes = [scheme for scheme in SCHEMES if importlib.util.find_spec(scheme.module)]
+    wanted = [scheme for scheme in SCHEMES if any(part in scheme.name for part in args.only)]
+    schemes = [scheme for scheme in wanted if importlib.util.find_spec(scheme.module)]
     sizes = sorted(args.parameters)
     results = compare(schemes, sizes, args.repeats)
     print_table(schemes, sizes, results)
-    if missing := [scheme.name for scheme in SCHEMES if scheme not in schemes]:
+    if missing := [scheme.name for scheme in wanted if scheme not in schemes]:
         print(f"\nNot installed: {'; '.join(missing)}. Run: pip install sf-heu fate-utils tenseal")
     if args.plot:
         plot(sizes, results, args.plot)

@@ -14,11 +14,10 @@ from flwr.server import LegacyContext
 from flwr.server.strategy import FedAvg
 from flwr.server.workflow import SecAggPlusWorkflow, constant
 from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
-from peers_ours import enter_quiet_run
-from peers_schemes import NODES, WEIGHT, Outcome, flatten
+from peers_schemes import NODES, WEIGHT, Outcome, flatten, timed
 
-from flower_ppfl.cli.bench import timed
-from flower_ppfl.core.ciphers.encoding import Arrays
+from flower_ppfl.cli.bench_grid import scratch_run
+from flower_ppfl.core.ciphers.layout import Arrays
 from flower_ppfl.flower_records import to_record
 
 
@@ -57,8 +56,8 @@ class _Nodes:
         return Message(fitres_to_recorddict(result, keep_input=True), reply_to=message)
 
 
+@scratch_run()
 def secaggplus(shares: int, model: Arrays) -> Outcome:
-    enter_quiet_run()
     state = RecordDict(
         {
             constant.MAIN_CONFIGS_RECORD: ConfigRecord({constant.Key.CURRENT_ROUND: 1}),

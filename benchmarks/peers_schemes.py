@@ -7,26 +7,29 @@ and any table that a peer builds with them, is not counted.
 
 import functools
 import operator
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import phe
 from numpy.typing import NDArray
 
-from flower_ppfl.cli.bench import timed
-from flower_ppfl.core.ciphers.encoding import SUM_BITS, Arrays
-from flower_ppfl.core.ciphers.keys import generate_key
-from flower_ppfl.core.ciphers.packing import Packing
+from flower_ppfl.core.ciphers.layout import Arrays
+from flower_ppfl.core.ciphers.paillier.keys import generate_key
+from flower_ppfl.core.ciphers.paillier.packing import Packing
 
 NODES = 5
 KEY_BITS = 3072
 # SecAgg+ is most exact when every weight is its max_weight, which is this by default.
 WEIGHT = 1000
-_FRACTION_BITS = 23
+# A slot is as wide as the lane that ours takes, and still holds the sum of five models.
+_SLOT_BITS = 28
+_FRACTION_BITS = 21
 _ERROR_LIMIT = 1e-4
 
+_Result = TypeVar("_Result")
 _key = functools.cache(lambda: generate_key(KEY_BITS))
 
 
@@ -36,6 +39,12 @@ class Outcome:
     server_seconds: float
     upload_bytes: int
     mean: NDArray[Any]
+
+
+def timed(work: Callable[[], _Result]) -> tuple[_Result, float]:
+    """Return what ``work`` returns, and the CPU seconds that it took on all threads."""
+    start = time.process_time()
+    return work(), time.process_time() - start
 
 
 def flatten(arrays: Iterable[NDArray[Any]]) -> NDArray[Any]:
@@ -70,14 +79,14 @@ def _packed(
     decrypt: Callable[[bytes], int],
 ) -> Outcome:
     """Give a Paillier library our packing. Its ``decrypt`` returns signed plaintexts."""
-    packing = Packing(_key().public, SUM_BITS, 0)
+    packing = Packing(_key().public, _SLOT_BITS, 0)
 
     def encrypt_all(values: NDArray[Any]) -> list[bytes]:
         integers = np.rint(values * 2.0**_FRACTION_BITS).astype(np.int64).tolist()
         return [encrypt(plaintext) for plaintext in packing.pack(integers)]
 
     def decrypt_all(parts: list[bytes], count: int) -> Any:
-        integers, _ = packing.unpack([decrypt(part) for part in parts], count)
+        integers, _ = packing.unpack([decrypt(part) for part in parts], range(count))
         return np.array(integers) / 2**_FRACTION_BITS
 
     return _homomorphic(model, encrypt_all, add, decrypt_all)
@@ -141,7 +150,7 @@ def fate_packed(model: Arrays) -> Outcome:
     from fate_utils import paillier
 
     private, public, coder = paillier.keygen(KEY_BITS)
-    layout = SUM_BITS, KEY_BITS // SUM_BITS, _FRACTION_BITS
+    layout = _SLOT_BITS, KEY_BITS // _SLOT_BITS, _FRACTION_BITS
     # FATE packs only values that are not negative.
     offset = 8.0
 

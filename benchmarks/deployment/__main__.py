@@ -12,20 +12,27 @@ sys.path.insert(0, str(HERE.parents[1] / "examples" / "deployment"))
 
 from federation import Federation, FederationError  # noqa: E402
 
-SCHEMES = ["FedAvg", "SecAgg+", "flower-ppfl"]
+SCHEMES = ["FedAvg", "SecAgg+", "flower-ppfl", "flower-ppfl, every-round"]
 
 
-def measure(federation: Federation, scheme: str, parameters: int, nodes: int, rounds: int) -> str:
+def measure(federation: Federation, scheme: str, parameters: int, args: argparse.Namespace) -> str:
+    nodes, rounds = args.nodes, args.rounds
     output = federation.folder / f"{scheme}-{parameters}.json"
-    settings = {"parameters": parameters, "nodes": nodes, "rounds": rounds}
+    settings = {
+        "parameters": parameters,
+        "nodes": nodes,
+        "rounds": rounds,
+        "evaluate": args.evaluate,
+    }
     run_id = federation.submit(HERE / "app", {"scheme": scheme, "output": str(output), **settings})
     # Asking the SuperLink for the status starts a process, which would take CPU from the run.
     federation.wait_until(output.exists, f"{scheme} to finish", seconds=180 * rounds)
     federation.wait_for_run(run_id)
     times = json.loads(output.read_text())
-    if times["cohorts"] != [nodes] * rounds:
+    if times["cohorts"] != [nodes] * rounds or times["evaluations"] != rounds * args.evaluate:
         raise FederationError(f"{scheme} lost nodes or rounds:\n{federation.run_log(run_id)}")
-    each = times["rounds"]
+    # Ours leaves an evaluation to the next round, so its first round would look too short.
+    each = times["rounds"][1:]
     return (
         f"| {parameters:,} | {scheme} | {statistics.median(each):.1f} "
         f"({min(each):.1f} to {max(each):.1f}) | {times['run']:.0f} |"
@@ -36,8 +43,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parameters", type=int, nargs="+", default=[62_000, 11_700_000])
     parser.add_argument("--nodes", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=6, help="the last one is not timed alone")
+    parser.add_argument("--rounds", type=int, default=5, help="the first and last are not timed")
+    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=SCHEMES)
+    parser.add_argument("--evaluate", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
+    if args.rounds < 3:
+        parser.error("--rounds must be at least 3")
     with tempfile.TemporaryDirectory() as folder, Federation(Path(folder)) as federation:
         federation.start_superlink()
         for number in range(args.nodes):
@@ -47,8 +58,8 @@ def main() -> None:
             "| Parameters | Scheme | Round, s: median (range) | Whole run, s |\n|--:|---|--:|--:|"
         )
         for parameters in args.parameters:
-            for scheme in SCHEMES:
-                print(measure(federation, scheme, parameters, args.nodes, args.rounds), flush=True)
+            for scheme in args.schemes:
+                print(measure(federation, scheme, parameters, args), flush=True)
 
 
 if __name__ == "__main__":

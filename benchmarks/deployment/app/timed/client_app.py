@@ -13,6 +13,11 @@ class Node(NumPyClient):
         step = np.random.default_rng().random(parameters[0].shape, np.float32)
         return [parameters[0] + step / 100], 100, {}
 
+    def evaluate(
+        self, parameters: NDArrays, config: Config
+    ) -> tuple[float, int, dict[str, Scalar]]:
+        return float(parameters[0][0]), 100, {}
+
 
 def client_fn(context: Context) -> Client:
     return Node().to_client()
@@ -27,7 +32,7 @@ def chosen_mod(
             from flwr.client.mod import secaggplus_mod
 
             return secaggplus_mod(message, context, call_next)
-        case "flower-ppfl":
+        case "flower-ppfl" | "flower-ppfl, every-round":
             from flower_ppfl.clients import BlindedPaillierMod
 
             return BlindedPaillierMod()(message, context, call_next)

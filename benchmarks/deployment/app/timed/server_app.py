@@ -26,7 +26,8 @@ def main(grid: Grid, context: Context) -> None:
 
     model = np.random.default_rng(0).random(int(config["parameters"]), np.float32)
     strategy = FedAvg(
-        fraction_evaluate=0,
+        fraction_evaluate=float(config["evaluate"]),
+        min_evaluate_clients=nodes,
         min_fit_clients=nodes,
         min_available_clients=nodes,
         initial_parameters=ndarrays_to_parameters([model]),
@@ -37,6 +38,7 @@ def main(grid: Grid, context: Context) -> None:
         "FedAvg": None,
         "SecAgg+": SecAggPlusWorkflow(num_shares=3, reconstruction_threshold=2),
         "flower-ppfl": BlindedPaillierWorkflow(),
+        "flower-ppfl, every-round": BlindedPaillierWorkflow(reveal="every-round"),
     }
     legacy = LegacyContext(context, ServerConfig(rounds), strategy)
     began = time.monotonic()
@@ -45,5 +47,6 @@ def main(grid: Grid, context: Context) -> None:
         "rounds": np.diff(starts).tolist(),
         "run": time.monotonic() - began,
         "cohorts": [count for _, count in legacy.history.metrics_distributed_fit["nodes"]],
+        "evaluations": len(legacy.history.losses_distributed),
     }
     Path(str(config["output"])).write_text(json.dumps(times))
