@@ -1,6 +1,6 @@
 """What rewards and anchors cost in gas and in time. It needs `npm ci --prefix contracts`.
 
-OMP_NUM_THREADS=1 PYTHONPATH=. python benchmarks/chain.py {gas,cohort,rounds,opening}
+OMP_NUM_THREADS=1 PYTHONPATH=. python benchmarks/chain.py {gas,cohort,anchors,rounds,opening}
 """
 
 import argparse
@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,8 +24,9 @@ from flower_ppfl.chain.connection import Chain, default_config, deploy, open_cha
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.core import storage
 from flower_ppfl.offline import offline_environment
-from flower_ppfl.strategies import Contribution, Incentives, Participant
-from tests.chain.tools import run_anvil
+
+if TYPE_CHECKING:
+    from flower_ppfl.strategies import Incentives
 
 PARAMETERS, NODES, ROUNDS = 24_604, 5, 4
 
@@ -43,6 +45,8 @@ print(imported, opened - imported, time.process_time() - opened)
 
 @contextmanager
 def on_anvil(block_seconds: int = 0) -> Iterator[Chain]:
+    from tests.chain.tools import run_anvil
+
     with run_anvil() as anvil:
         os.environ["FLOWER_PPFL_PRIVATE_KEY"] = anvil.funded_account().secret().hex()
         chain = deploy([anvil.url], None, default_config().with_name("anvil.json"))
@@ -62,31 +66,32 @@ def gas() -> None:
         offer = Offer(chain.chain_id, address_bytes(rewards.address), 10**18)
 
         def used(ticket: str, items: int) -> str:
-            return f"{sender.wait(ticket, time.monotonic() + 30).gas_used // items:,}"
+            return f"{sender.wait(ticket)['gasUsed'] // items:,}"
 
-        for size in (1, 5, 80):
+        for size in (1, 5, 100):
             accounts = [Account.generate() for _ in range(size)]
             for account in accounts:
                 chain.roots.append(account, [Anchor(secrets.token_bytes(32), 0, 3600, 1000)])
-            batch = [(secrets.token_bytes(32), 3600, 7200, 1000) for _ in range(size)]
+            batch = [(secrets.token_bytes(32), 3600, 7200, 1000, 1000) for _ in range(size)]
             signed = account.address, batch, account.sign(chain.roots.digest(batch))
             costs = {"anchor": used(chain.roots.send(sender, "append", *signed), size)}
             for number, name in enumerate(["first claim", "later claim"]):
                 claims = claims_of(accounts, offer, number)
                 chosen = [claim.account for claim in claims]
-                costs["selection"] = used(rewards.send_selection(sender, 1, number, chosen), size)
-                costs[name] = used(rewards.send_claims(sender, claims), size)
+                costs["selection"] = used(rewards.send(sender, "select", 1, number, chosen), size)
+                arguments = [c.members() for c in claims], [c.signature for c in claims]
+                costs[name] = used(rewards.send(sender, "pay", *arguments), size)
             print(f"Gas for each item in a batch of {size}: {costs}")
 
 
 def cohort() -> None:
     """The largest round, on the embedded chain."""
-    from flower_ppfl.strategies import ContractRewards
+    from flower_ppfl.strategies import ContractRewards, Contribution, Participant
 
     accounts, rewards = [Account.generate() for _ in range(1024)], ContractRewards()
     nodes = [Participant(n, bytes(n), address_bytes(a.address)) for n, a in enumerate(accounts)]
     claims = claims_of(accounts, Offer.decode(rewards.selected(1, 0, [])), 1)
-    members = [Contribution(n, 1, c.encode()) for n, c in zip(nodes, claims, strict=True)]
+    members = [Contribution(n, 1000, c.encode()) for n, c in zip(nodes, claims, strict=True)]
     thread, process = time.thread_time(), time.process_time()
     rewards.selected(1, 1, nodes)
     rewards.finished(1, 1, members)
@@ -95,6 +100,27 @@ def cohort() -> None:
     process = time.process_time() - process
     paid = len(open_chain().rewards.balances())
     print(f"{paid} paid: {thread:.2f} CPU s on the training thread, {process:.1f} CPU s in all")
+    for reading in ("first", "second"):
+        began = time.process_time()
+        entries = len(open_chain().rewards.entries())
+        print(
+            f"The {reading} listing of {entries} entries: {time.process_time() - began:.2f} CPU s"
+        )
+
+
+def anchors() -> None:
+    """Many roots on the embedded chain."""
+    chain = open_chain()
+    for count in (500, 5000):
+        account, began = Account.generate(), time.process_time()
+        chain.roots.append(
+            account, [Anchor(secrets.token_bytes(32), 0, 1, 1) for _ in range(count)]
+        )
+        added = time.process_time()
+        found = len(chain.roots.anchors(account.address))
+        print(
+            f"{found} roots: {added - began:.1f} CPU s, read in {time.process_time() - added:.2f}"
+        )
 
 
 class Stopwatch:
@@ -117,7 +143,7 @@ class Stopwatch:
         return timed
 
 
-def round_times(incentives: Incentives | None, stopwatch: Stopwatch) -> list[list[float]]:
+def round_times(incentives: "Incentives | None", stopwatch: Stopwatch) -> list[list[float]]:
     """Return each round's wall time, its time in rewards and off the CPU, and the relay's CPU."""
     from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
     from flwr.clientapp import ClientApp
@@ -202,7 +228,7 @@ def opening() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (gas, cohort, rounds, opening)}
+    parts = {part.__name__: part for part in (gas, cohort, anchors, rounds, opening)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--home", help="keep the state here, so that `opening` can go on later")

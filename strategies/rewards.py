@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
@@ -64,7 +65,7 @@ class ContractRewards:
         opened = open_chain(chain)
         self._where = opened.chain_id, address_bytes(opened.rewards.address)
         self._description = opened.description
-        self._patience = None if opened.embedded else patience
+        self._patience = threading.TIMEOUT_MAX if opened.embedded else patience
         self._relay = Relay(opened)
         self._background: BackgroundRelay | None = None
 

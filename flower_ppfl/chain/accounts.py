@@ -5,17 +5,18 @@ import secrets
 from pathlib import Path
 from typing import Self
 
-from Crypto.Hash import keccak
 from eth_keys.constants import SECPK1_N
 from eth_keys.datatypes import PrivateKey
 from eth_typing import ChecksumAddress
 from eth_utils.address import to_checksum_address
+from eth_utils.crypto import keccak
 
 from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError
 
 ACCOUNT_FILE = "chain-account.json"
 SIGNATURE_BYTES = 65
+keccak256 = keccak
 
 _KIND, _VERSION = "chain-account", 1
 
@@ -56,10 +57,6 @@ def node_account(folder: Path, *, create: bool = True) -> Account:
         return Account(bytes.fromhex(document["secret"]))
     except (KeyError, TypeError, ValueError):
         raise storage.damaged(path, _KIND) from None
-
-
-def keccak256(data: bytes) -> bytes:
-    return keccak.new(data=data, digest_bits=256).digest()
 
 
 def address_bytes(address: str) -> bytes:

@@ -18,6 +18,7 @@ from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError, StorageError
 
 _EVM_FILE = "evm.sqlite"
+_EMBEDDED_CONFIG = Path("chain", FILE_NAME)
 
 
 class Chain:
@@ -28,7 +29,9 @@ class Chain:
         self.path = path
         self.chain_id = config.chain_id
         self.embedded = not config.rpc
-        self.node = RpcNode(config.rpc, self.chain_id) if config.rpc else _stored_node(path, config)
+        self.node = (
+            RpcNode(config.rpc, self.chain_id) if config.rpc else _stored_node(path, self.chain_id)
+        )
         self.description = self.node.description
         self.roots = RootRegistry(self.node, config.root_registry, self.sender_for)
         self.rewards = RewardRegistry(self.node, config.reward_registry)
@@ -63,21 +66,18 @@ def open_chain(config: str | os.PathLike[str] | None = None, *, create: bool = T
     create : bool
         Whether to start the embedded chain if there is no chain yet.
     """
-    path = find_config(config)
-    if path is None:
-        if not create:
-            raise ChainError(
-                f"There is no chain in {storage.home()}: nothing was anchored or paid from here. "
-                "To use another, give its config with --chain or FLOWER_PPFL_CHAIN."
-            )
-        path = _create_embedded()
-    return Chain(path)
+    if not ((path := find_config(config)) or create):
+        raise ChainError(
+            f"There is no chain in {storage.home()}: nothing was anchored or paid from here. "
+            "To use another, give its config with --chain or FLOWER_PPFL_CHAIN."
+        )
+    return Chain(path or _create_embedded())
 
 
 def find_config(config: str | os.PathLike[str] | None = None) -> Path | None:
     """Return the config that `open_chain` would use, or None if it would have to make a chain."""
-    existing = (path for path in (default_config(), _embedded_config()) if path.exists())
-    return chosen_config(config) or next(existing, None)
+    usual = default_config(), storage.home() / _EMBEDDED_CONFIG
+    return chosen_config(config) or next(filter(Path.exists, usual), None)
 
 
 def default_config() -> Path:
@@ -125,23 +125,17 @@ def _stored_path(keystore: Path | None) -> str | None:
     return str(keystore.absolute()) if keystore else None
 
 
-def _embedded_config() -> Path:
-    return storage.home() / "chain" / FILE_NAME
-
-
 def _create_embedded() -> Path:
-    path = _embedded_config()
+    path = storage.home() / _EMBEDDED_CONFIG
     with storage.locked(path):
         if not path.exists():
             _deploy(_embedded(path.parent), node_account(path.parent), [], None).save(path)
     return path
 
 
-def _stored_node(path: Path, config: ChainConfig) -> Node:
-    if (path.parent / _EVM_FILE).exists():
-        node = _embedded(path.parent)
-        if node.chain_id == config.chain_id:
-            return node
+def _stored_node(path: Path, chain_id: int) -> Node:
+    if (path.parent / _EVM_FILE).exists() and (node := _embedded(path.parent)).chain_id == chain_id:
+        return node
     raise StorageError(
         f"{path} lists no URL, and the {_EVM_FILE} beside it is missing or holds another chain. "
         "Restore the whole folder from a backup."

@@ -36,6 +36,7 @@ class Contract:
         self.node = node
         self.address = parse_address(address)
         self.web3: contract.Contract = node.eth.contract(self.address, **self.compiled())
+        self.events = {event.topic: event for event in self.web3.all_events()}
 
     @classmethod
     def compiled(cls) -> Any:
@@ -54,15 +55,12 @@ class Contract:
         """That of its EIP-712 domain. Reading it shows that a contract is at the address."""
         return str(self.call("eip712Domain")[2])
 
-    @cached_property
-    def events(self) -> dict[str, Any]:
-        """web3's events, by their topic."""
-        return {event.topic: event for event in self.web3.all_events()}
-
     def call(self, function: str, *arguments: Any, caller: str | None = None) -> Any:
         """Return what a function would return now."""
         with self._explaining():
-            return self.web3.functions[function](*arguments).call(caller and {"from": caller})
+            return self.web3.functions[function](*arguments).call(
+                {"from": caller} if caller else {}
+            )
 
     def pages(self, function: str, *arguments: Any) -> list[tuple[Any, Any]]:
         """Return all the pairs from a view that gives two lists, a page at a time."""
@@ -89,7 +87,7 @@ class Contract:
             try:
                 ticket = self.send(sender, function, *arguments(batch))
             except (RefusalError, RevertError) as error:  # Nodes word "too much gas" variously.
-                if len(batch) == 1 or getattr(error, "name", ""):
+                if len(batch) == 1 or (isinstance(error, RevertError) and error.name):
                     raise
                 size = len(batch) // 2
             else:

@@ -34,7 +34,7 @@ CREATE TABLE chain (id INTEGER NOT NULL);
 CREATE TABLE state (key BLOB PRIMARY KEY, value BLOB NOT NULL);
 CREATE TABLE receipts (hash TEXT PRIMARY KEY, receipt TEXT NOT NULL);
 CREATE TABLE logs (block INTEGER, address TEXT, topic0 TEXT, topic1 TEXT, log TEXT);
-CREATE INDEX logs_by_topic ON logs (topic0, topic1)
+CREATE INDEX logs_by_block ON logs (block)
 """
 
 
@@ -84,7 +84,9 @@ class EmbeddedNode(Node):
         super().__init__()
         self._database = Database(path, _SCHEMA)
         self.description = f"the embedded chain in {path.parent}"
-        self.chain_id = self._stored_id() or self._begin_chain()
+        with self._database.reading() as connection:
+            stored = connection.execute("SELECT id FROM chain").fetchone()
+        self.chain_id = stored[0] if stored else self._begin_chain()
 
     def request(self, method: str, *params: Any) -> Any:
         if method == "eth_sendRawTransaction":
@@ -103,8 +105,11 @@ class EmbeddedNode(Node):
                 query = "SELECT receipt FROM receipts WHERE hash = ?"
                 row = connection.execute(query, [wanted]).fetchone()
                 return row and json.loads(row[0]) | {"transactionHash": wanted}
-            case "eth_getLogs", [wanted]:
-                return _find_logs(connection, wanted)
+            case "eth_getLogs", [{"address": [address], "fromBlock": first, "toBlock": last}]:
+                query = "SELECT block, log FROM logs WHERE address = ? AND block BETWEEN ? AND ?"
+                values = address.lower(), int(first, 16), int(last, 16)
+                rows = connection.execute(f"{query} ORDER BY rowid", values)
+                return [json.loads(log) | {"blockNumber": hex(block)} for block, log in rows]
         chain = _Chain(connection, self.chain_id)
         match method, params:
             case "eth_getBlockByNumber", [tag, False]:
@@ -117,11 +122,6 @@ class EmbeddedNode(Node):
             case "eth_call", [call, "latest"]:
                 return _call(chain, call)
         raise RefusalError(method, "the embedded chain does not support it")
-
-    def _stored_id(self) -> int | None:
-        with self._database.reading() as connection:
-            row = connection.execute("SELECT id FROM chain").fetchone()
-        return int(row[0]) if row else None
 
     def _begin_chain(self) -> int:
         # Above the ids of public chains, and small enough for a JSON number.
@@ -168,17 +168,11 @@ class EmbeddedNode(Node):
 
 
 def _describe_block(chain: _Chain, tag: str) -> dict[str, str] | None:
-    header = chain.get_canonical_head()
-    if tag != "latest":
-        if int(tag, 16) > header.block_number:
-            return None
-        header = chain.get_canonical_block_header_by_number(BlockNumber(int(tag, 16)))
-    return {
-        "number": hex(header.block_number),
-        "hash": encode_hex(header.hash),
-        "timestamp": hex(header.timestamp),
-        "gasLimit": hex(header.gas_limit),
-    }
+    head = chain.get_canonical_head().block_number
+    if (number := head if tag == "latest" else int(tag, 16)) > head:
+        return None
+    header = chain.get_canonical_block_header_by_number(BlockNumber(number))
+    return {"number": hex(number), "hash": encode_hex(header.hash), "gasLimit": hex(_GAS_LIMIT)}
 
 
 def _call(chain: _Chain, call: dict[str, str]) -> str:
@@ -197,10 +191,3 @@ def _call(chain: _Chain, call: dict[str, str]) -> str:
     if computation.is_error:
         raise RefusalError("eth_call", "execution reverted", computation.output)
     return encode_hex(computation.output)
-
-
-def _find_logs(connection: sqlite3.Connection, wanted: dict[str, Any]) -> list[Any]:
-    query = "SELECT block, log FROM logs WHERE address = ? AND block BETWEEN ? AND ? ORDER BY rowid"
-    blocks = int(wanted["fromBlock"], 16), int(wanted["toBlock"], 16)
-    rows = connection.execute(query, [wanted["address"][0].lower(), *blocks])
-    return [json.loads(log) | {"blockNumber": hex(block)} for block, log in rows]

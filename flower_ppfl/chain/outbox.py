@@ -152,22 +152,17 @@ class Outbox:
         with self._database.reading() as database:
             return Backlog(*map(int, database.execute(query).fetchone()))
 
-    def unconfirmed(self) -> list[tuple[Claim, str]]:
-        """Return each claim that is not paid for good, with "owed", "sent" or why it was refused.
+    def claims(self) -> list[tuple[Claim, str]]:
+        """Return each claim, with "owed", "sent", "final" or why it was refused.
 
         A mined claim counts as sent, since a reorganisation may have undone it.
         """
         query = (
             "SELECT claim, coalesce(refusal, replace(state, 'mined', 'sent')) FROM items "
-            "WHERE claim != x'' AND (state != 'final' OR refusal IS NOT NULL) ORDER BY id"
+            "WHERE claim != x'' ORDER BY id"
         )
         with self._database.reading() as database:
             return [(Claim.decode(claim), status) for claim, status in database.execute(query)]
-
-    def claims(self) -> list[Claim]:
-        with self._database.reading() as database:
-            rows = database.execute("SELECT claim FROM items WHERE claim != x''")
-            return [Claim.decode(claim) for (claim,) in rows]
 
     def _update(self, change: str, ticket: str) -> None:
         with self._database.writing() as database:

@@ -4,6 +4,7 @@ The relay sends everything at least once, and the contract pays a claim at most 
 any point can therefore cost some gas, but never a reward.
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -15,11 +16,14 @@ from web3.types import BlockData
 
 from flower_ppfl.chain.claims import Claim
 from flower_ppfl.chain.connection import Chain
-from flower_ppfl.chain.errors import ChainError, DisplacedError, RevertError
+from flower_ppfl.chain.errors import DisplacedError, RevertError
 from flower_ppfl.chain.outbox import Backlog, Outbox
 from flower_ppfl.chain.sender import POLL_SECONDS
 from flower_ppfl.core import storage
+from flower_ppfl.errors import PpflError
 from flower_ppfl.logs import logger
+
+LONGEST_PAUSE = 30.0
 
 
 def outbox_path(chain: Chain) -> Path:
@@ -42,34 +46,32 @@ class Relay:
         """Do all that needs no waiting, and return what the chain still lacks."""
         with storage.locked(self.outbox.path):
             self._follow()
-            if self._send_selections():
-                self._follow()
-            if self._send_claims():
-                self._follow()
+            for send in (self._send_selections, self._send_claims):
+                if send():
+                    self._follow()
             backlog = self.outbox.backlog()
         if not backlog:
             self._problem = ""
         elif self.sender.refusal:
-            self.report(f"The chain node turned a transaction away: {self.sender.refusal}")
+            self._report(f"The chain node turned a transaction away: {self.sender.refusal}")
         return backlog
 
-    def settle(self, timeout: float) -> bool:
-        """Work until the chain lacks nothing or time runs out, and return whether it is done."""
+    def settle(self, timeout: float, tries: float = math.inf) -> bool:
+        """Work until all is mined, or time or failed tries run out. Return whether it is done."""
         deadline, pause = time.monotonic() + timeout, POLL_SECONDS
         while True:
             try:
                 if not self.advance():
                     return True
                 pause = POLL_SECONDS
-            except ChainError as error:
-                self.report(str(error))
-                pause *= 2  # A transaction that fails still costs gas.
-            left = deadline - time.monotonic()
-            if left <= 0:
+            except Exception as error:  # Whatever a node answers, the outbox must get another try.
+                self._report(str(error) if isinstance(error, PpflError) else repr(error))
+                pause, tries = min(2 * pause, LONGEST_PAUSE), tries - 1  # A failure may cost gas.
+            if not tries or (left := deadline - time.monotonic()) <= 0:
                 return False
             time.sleep(min(pause, left))
 
-    def report(self, problem: str) -> None:
+    def _report(self, problem: str) -> None:
         """Log what delays payment, unless it is the same as last time."""
         if problem != self._problem:
             logger.warning("Rewards are delayed, and none is lost. %s", problem)

@@ -98,7 +98,7 @@ class Sender:
         query = "SELECT nonce, hashes FROM transactions WHERE ticket = ?"
         with self._journal.reading() as journal:
             nonce, listed = journal.execute(query, [ticket]).fetchone() or (-1, ticket)
-        names = listed.split()
+        names: list[Any] = listed.split()
         for name in names:
             with suppress(TransactionNotFound):
                 if (mined := self.node.eth.get_transaction_receipt(name))["blockNumber"]:
@@ -171,7 +171,7 @@ class Sender:
             "hashes = hashes || ' ' || excluded.hashes",
             [fields["nonce"], name, time.time(), name, json.dumps(fields), raw],
         )
-        return name
+        return str(name)
 
     def _unstick(self, nonce: int) -> None:
         """Treat two causes of a long wait: a gap in the nonces, and a fee that is now too low."""

@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     known = add_action(actions, "join", _join, "write a config for another's deployment")
     known.add_argument("address", help="the RewardRegistry's address, which `deploy` printed")
     known.add_argument(
-        "--first-block", type=int, metavar="N", help="as `deploy` printed it (default: search)"
+        "--first-block", type=_block, metavar="N", help="as `deploy` printed it (default: search)"
     )
     for action in (new, known):
         action.add_argument(
@@ -86,6 +86,12 @@ def _size(text: str) -> int:
         return NO_CAP
     if not text.isdecimal() or int(text) > NO_CAP:
         raise argparse.ArgumentTypeError('give a whole number of records, or "none"')
+    return int(text)
+
+
+def _block(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**63:
+        raise argparse.ArgumentTypeError("give a block number")
     return int(text)
 
 

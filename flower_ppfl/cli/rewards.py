@@ -119,7 +119,7 @@ def _show(args: argparse.Namespace) -> None:
 def _known_payees(chain: Chain) -> Iterator[str]:
     """Yield the payout addresses that this machine's server and nodes have a record of."""
     if (path := outbox_path(chain)).exists():
-        yield from (to_checksum_address(claim.payee) for claim in Outbox(path).claims())
+        yield from (to_checksum_address(claim.payee) for claim, _ in Outbox(path).claims())
     for folder in (storage.home() / "nodes").glob("*/"):
         yield from (to_checksum_address(receipt.claim.payee) for receipt in load_receipts(folder))
 
@@ -138,8 +138,9 @@ def _unpaid(
             "data_size": claim.data_size,
             "status": status,
         }
-        for claim, status in (Outbox(path).unconfirmed() if path.exists() else [])
-        if run_id in (None, claim.run_id)
+        for claim, status in (Outbox(path).claims() if path.exists() else [])
+        if status != "final"
+        and run_id in (None, claim.run_id)
         and (claim.run_id, claim.server_round, to_checksum_address(claim.account)) not in paid
         and (chain.rewards.complete or not chain.rewards.is_paid(claim))
     ]

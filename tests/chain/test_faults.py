@@ -137,12 +137,12 @@ def test_a_payment_mined_with_status_0_is_failed_and_stays_owed(
     anvil("evm_mine")  # The selection.
     deployed.rewards.send(deployed.operator(), "revokeRole", *role)
     relay.advance()
-    assert [status for _, status in relay.outbox.unconfirmed()] == ["sent"] * 3
+    assert [status for _, status in relay.outbox.claims()] == ["sent"] * 3
     anvil("evm_mine")
     anvil("evm_setAutomine", True)
     with pytest.raises(RevertError, match="lacks the coordinator role"):
         relay.advance()
-    assert [status for _, status in relay.outbox.unconfirmed()] == ["owed"] * 3
+    assert [status for _, status in relay.outbox.claims()] == ["owed"] * 3
     assert deployed.rewards.balances() == {}
     deployed.rewards.transact(deployed.operator(), "grantRole", *role)
     relay.settle(10)

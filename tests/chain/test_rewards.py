@@ -88,7 +88,7 @@ def test_bad_claims_earn_nothing_and_block_no_good_one(factories, caplog):
     rewards.close()
     chain = open_chain()
     assert chain.rewards.balances() == earned([honest])
-    assert [why for _, why in Relay(chain).outbox.unconfirmed()] == [
+    assert [why for _, why in Relay(chain).outbox.claims() if why != "final"] == [
         "no payout address",
         "bad signature",
     ]
