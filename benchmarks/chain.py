@@ -207,7 +207,7 @@ def rounds() -> None:
 
 def opening() -> None:
     homes = [storage.home() / "short", storage.home() / "long"]
-    for home, transactions in zip(homes, (10, 10_000), strict=True):
+    for home, transactions in zip(homes, (10, 1000), strict=True):
         os.environ["FLOWER_PPFL_HOME"] = str(home)
         chain = open_chain()
         sender = chain.operator()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import eth_account
 import pytest
@@ -106,6 +107,14 @@ def test_the_frozen_home_opens(sample, cli):
     assert chain.rewards.balances() == {address: 20}
     chain.roots.append(node_account(node), [anchor(6)])
     assert [found.count for found in chain.roots.anchors(address)] == [5, 6]
+
+
+def test_the_frozen_events_open_and_are_not_read_again(sample):
+    shutil.copytree(SAMPLES / "events", sample / "events")
+    with closing(sqlite3.connect(sample / "chain" / "evm.sqlite")) as database, database:
+        database.execute("DELETE FROM logs")
+    (entry,) = open_chain().rewards.entries()
+    assert (entry.server_round, entry.data_size, entry.finished) == (1, 10, True)
 
 
 def test_deeply_nested_input_is_still_an_error_and_not_a_crash():
