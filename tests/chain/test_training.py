@@ -16,10 +16,11 @@ from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp.strategy import FedAvg
 
 from flower_ppfl.chain.accounts import Account, node_account
-from flower_ppfl.chain.claims import load_receipts
+from flower_ppfl.chain.claims import Claimant, load_receipts
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.clients import BlindedPaillierMod, UpdateNoise
 from flower_ppfl.core import storage
+from flower_ppfl.errors import TrainingError
 from flower_ppfl.strategies import BlindedPaillierStrategy, BlindedPaillierWorkflow, ContractRewards
 from tests.chain.tools import ROOT
 from tests.grid import MemoryGrid
@@ -82,7 +83,8 @@ def test_only_nodes_that_entered_the_model_are_paid(cli, reveal):
 
 def test_a_failed_round_pays_nobody_and_a_second_run_pays_the_same_addresses(caplog):
     rewards = ContractRewards()
-    train(client_app(failing=[0]), [{}] * 3, rewards)
+    with pytest.raises(TrainingError, match="only 2 nodes"):
+        train(client_app(failing=[0]), [{}] * 3, rewards)
     caplog.clear()
     train(client_app(), [{}] * 3, rewards, rounds=1)
     assert open_chain().rewards.balances() == {address(n): 2 * SIZES[n] for n in range(3)}
@@ -131,6 +133,17 @@ def test_under_update_noise_the_public_size_is_paid_only_within_a_cap(cli, caplo
     train(client_app(noise=noise), [{"ppfl-data-size": 50}] * 3, ContractRewards(), rounds=1)
     assert open_chain().rewards.balances() == {address(0): 50, address(1): 1, address(2): 1}
     assert caplog.text.count("a public size needs a cap") == 2
+
+
+def test_a_modified_node_is_paid_for_one_record(monkeypatch):
+    honest = Claimant.claim
+
+    def greedy(self, offer, run_id, server_round, size):
+        return honest(self, offer, run_id, server_round, 2**64 - 1 if size == 200 else size)
+
+    monkeypatch.setattr(Claimant, "claim", greedy)
+    train(client_app(), [{}] * 3, ContractRewards(), rounds=1)
+    assert open_chain().rewards.balances() == {address(0): 10, address(1): 1, address(2): 3000}
 
 
 def test_a_dead_chain_costs_neither_the_model_nor_a_reward(deployed, proxy, cli):
