@@ -57,7 +57,7 @@ class EdgeClient(ClientApp):
         mods: Iterable[_Mod] = (),
     ) -> None:
         self._model, self._factory_path, self._noise_option = model, factory, noise
-        super().__init__(mods=[BlindedPaillierMod(noise=self._noise), *mods])
+        super().__init__(mods=[BlindedPaillierMod(noise=self._noise, inputs=self._inputs), *mods])
         self.train()(self._train)
         self.evaluate()(self._evaluate)
 
@@ -109,6 +109,9 @@ class EdgeClient(ClientApp):
         if noise or factory.device_noise:
             return replace(noise or NoisedRecords(), public_evaluation=True)
         return None
+
+    def _inputs(self, context: Context) -> dict[str, str]:
+        return self._factory(context).inputs()
 
     def _factory(self, context: Context) -> Factory:
         default = storage.node_folder(context.node_config) / FACTORY_FILE

@@ -45,7 +45,7 @@ def train(
         epochs = private.settings.epochs
     elif proximal_mu:
         _pull_towards_start(optimizer, model, proximal_mu)
-    model.train()
+    _train_mode(model)
     with source as batches:
         losses: list[float] = []
         for _ in range(epochs):
@@ -92,6 +92,15 @@ class _Shuffled:
     def __iter__(self) -> Iterator[_Batch]:
         for rows in torch.randperm(len(self._labels)).tensor_split(self._batches):
             yield self._inputs[rows], self._labels[rows]
+
+
+def _train_mode(module: nn.Module) -> None:
+    """Switch to training, but leave a frozen part, such as a pretrained backbone, in its mode."""
+    trainable = [parameter.requires_grad for parameter in module.parameters()]
+    if any(trainable) or not trainable:
+        module.training = True
+        for child in module.children():
+            _train_mode(child)
 
 
 def _tensors(model: nn.Module, x: NDArray[Any], y: NDArray[Any]) -> _Batch:

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 class LocalNode:
     """A node whose folder is on this machine."""
 
-    name: str
     identity: str
     address: str | None
     statements: list[Statement]
@@ -66,7 +65,7 @@ def local_nodes(home: Path, identities: set[str], journal: Journal) -> list[Loca
                 for statement in Ledger(folder).statements(name)
             }
             statements = list(by_account.values())
-            nodes.append(LocalNode(folder.name, identity, _address(folder), statements))
+            nodes.append(LocalNode(identity, _address(folder), statements))
     return nodes
 
 

@@ -8,8 +8,7 @@ from rich.filesize import decimal
 
 from flower_ppfl.core import storage
 from flower_ppfl.core.state.journal import Journal, load_journals
-from flower_ppfl.core.state.roster import read_roster
-from flower_ppfl.detection.centre import default_roster
+from flower_ppfl.core.state.names import NodeNames
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.report import training
 from flower_ppfl.report.holdings import local_nodes, read_chain
@@ -37,11 +36,13 @@ def render(journal: Journal, *, roster: Path | None = None, chain: Path | None =
     demo = summary if summary and summary.run_id == journal.run_id else None
     attendance = training.attendance(journal)
     nodes = local_nodes(storage.home(), {row.identity for row in attendance}, journal)
-    names = {node.identity: node.name for node in nodes} | _listed_names(roster)
-    names |= {node.address: names[node.identity] for node in nodes if node.address}
+    node_name = NodeNames(roster)
+    identities = {node.address: node.identity for node in nodes}
 
     def name(key: str) -> str:
-        return names.get(key, key[:8])
+        """Name a node by its identity key or its address."""
+        key = identities.get(key, key)
+        return f"{key[:10]}…" if key.startswith("0x") else node_name(bytes.fromhex(key))
 
     evaluated, quality = training.last_quality(journal)
     environment = Environment(
@@ -78,12 +79,3 @@ def render(journal: Journal, *, roster: Path | None = None, chain: Path | None =
         nodes=sorted(nodes, key=lambda node: name(node.identity)),
         chain=read_chain(chain, journal.run_id, [node.address for node in nodes if node.address]),
     )
-
-
-def _listed_names(roster: Path | None) -> dict[str, str]:
-    usual = [path for path in (default_roster(), storage.home() / "roster.json") if path.exists()]
-    return {
-        key.hex(): name
-        for path in ([roster] if roster else usual)
-        for key, name in read_roster(path).items()
-    }

@@ -8,12 +8,15 @@ from torch import nn
 
 from flower_ppfl.clients import EdgeClient, UpdateNoise, edge_training
 from flower_ppfl.core import storage
-from flower_ppfl.errors import TrainingError
+from flower_ppfl.core.state.journal import load_journals
+from flower_ppfl.core.state.models import read_inputs
+from flower_ppfl.detection.classifier import Classifier
+from flower_ppfl.errors import ConfigError, TrainingError
 from flower_ppfl.noise import Account
 from flower_ppfl.quality import assess
-from flower_ppfl.records import Collector, Readings
+from flower_ppfl.records import Collector, Readings, load_factory
 from tests.grid import MemoryGrid
-from tests.noise.federation import Watching, federate, node_folder, statements
+from tests.noise.federation import federate, node_folder, statements
 
 CONFIG = """
 [labels]
@@ -69,22 +72,21 @@ def wrong_model():
 )
 def test_it_learns_from_the_store(seeded, config, noise, accounts, weight, metrics):
     factories(*[config + TEST] * 3)
-    inner = Watching()
-    result = federate(MemoryGrid(EdgeClient(wrong_model, noise=noise)), wrong_model(), 2, inner)
+    result = federate(MemoryGrid(EdgeClient(wrong_model, noise=noise)), wrong_model(), 2)
     if len(accounts) < 2:  # Ten block means are too few for DP-SGD.
         assert result.evaluate_metrics_clientapp[2]["accuracy"] > 0.95
-    assert {seen.pop("num-examples") for seen in inner.train} == {weight}
-    assert all(seen.keys() == metrics for seen in inner.train)
+    [journal] = load_journals(storage.server_folder())
+    assert [*journal.rounds[2].cohort.values()] == [weight] * 3
+    assert journal.rounds[2].metrics.get("train", {}).keys() == metrics
     assert [statement.account for statement in statements()] == accounts * 3
 
 
 def test_only_nodes_with_an_unprotected_test_set_evaluate():
     factories(TEST, TEST, TEST, "")
     app = cloudpickle.loads(cloudpickle.dumps(EdgeClient(wrong_model())))
-    inner = Watching()
-    result = federate(MemoryGrid(app, 4), wrong_model(), 1, inner)
+    result = federate(MemoryGrid(app, 4), wrong_model(), 1)
     assert result.evaluate_metrics_clientapp[1]["accuracy"] == pytest.approx(1)
-    assert sum(seen["num-examples"] for seen in inner.evaluate) == 120
+    assert result.evaluate_metrics_clientapp[1]["confusion"] == pytest.approx([0.5, 0, 0, 0.5])
 
 
 def test_the_server_can_set_the_learning_rate_where_the_config_lets_it():
@@ -115,6 +117,48 @@ def test_the_server_reads_the_confusion_matrix_of_all_test_records():
     metrics = result.evaluate_metrics_clientapp[1]
     assert metrics["confusion"] == pytest.approx(np.array([0, 60, 60, 30]) / 150)
     assert [one.name for one in assess(metrics).classes] == ["normal", "worn"]
+
+
+DIFFERENCES = [
+    ("classes", '"normal", "worn"', '"worn", "normal"'),
+    ("bounds", "[0, 100]", "[0, 1000]"),
+    ("signals", '"heat", "hum"', '"hum", "heat"'),
+    ("steps", "bounds =", 'steps = [{ step = "clip", low = 0, high = 90 }]\nbounds ='),
+]
+
+
+@pytest.mark.parametrize(("setting", "old", "new"), DIFFERENCES)
+def test_a_factory_with_other_inputs_stops_a_training_of_three(caplog, setting, old, new):
+    factories("", "", "")
+    (node_folder(2) / "factory.toml").write_text(CONFIG.replace(old, new))
+    with pytest.raises(TrainingError) as refusal:
+        federate(MemoryGrid(EdgeClient(wrong_model)), wrong_model(), 1)
+    assert "partition-2" in str(refusal.value)
+    assert setting in str(refusal.value)
+    assert not list(node_folder(0).rglob("model.npz"))
+
+
+def test_among_more_it_is_left_out_and_cannot_use_their_model(seeded, caplog):
+    factories(*[TEST] * 4)
+    swapped = CONFIG.replace('"normal", "worn"', '"worn", "normal"')
+    (node_folder(0) / "factory.toml").write_text(swapped + TEST)
+    result = federate(MemoryGrid(EdgeClient(wrong_model), 4), wrong_model(), 2)
+    assert result.evaluate_metrics_clientapp[2]["accuracy"] > 0.95
+    assert assess(result.evaluate_metrics_clientapp[2]).classes[0].name == "normal"
+    assert any("partition-0" in line and "classes" in line for line in caplog.messages)
+    assert any('"worn": recall' in line for line in caplog.messages)
+    for model in storage.home().rglob("model.npz"):
+        assert read_inputs(model) == load_factory(node_folder(1)).inputs()
+    with pytest.raises(ConfigError, match="The classes of the factory config"):
+        Classifier(load_factory(node_folder(0)), node_folder(1), wrong_model())
+
+
+def test_a_frozen_backbone_stays_in_its_mode():
+    backbone = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout()).requires_grad_(False)
+    model = nn.Sequential(backbone, nn.Dropout(), nn.Linear(2, 2)).eval()
+    x, y = np.eye(2, dtype=np.float32), np.arange(2)
+    edge_training.train(model, x, y, epochs=1, batch_size=2, learning_rate=0.5, momentum=0)
+    assert [layer.training for layer in (*backbone, *model[1:])] == [False, False, True, True]
 
 
 def test_the_proximal_term_is_that_of_fedprox():
