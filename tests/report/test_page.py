@@ -21,7 +21,7 @@ from flower_ppfl.cli import main
 from flower_ppfl.clients import BlindedPaillierMod, UpdateNoise
 from flower_ppfl.core import storage
 from flower_ppfl.core.state.identity import load_identity
-from flower_ppfl.core.state.journal import RoundEntry, load_journals
+from flower_ppfl.core.state.journal import JournalFile, RoundEntry, load_journals
 from flower_ppfl.core.state.roster import write_roster
 from flower_ppfl.quality import confusion_metrics
 from flower_ppfl.records import Collector
@@ -148,7 +148,7 @@ def test_users_text_stays_text(show, home):
     write_roster(home / "names", {load_identity(home / "nodes" / "partition-0").public: MARKUP})
     journal = load_journals(home / "server")[0]
     journal.rounds[2].failure = MARKUP
-    journal.save(home / "server")
+    JournalFile(home / "server", journal)
     page = show("--run", 11, "--roster", home / "names")
     assert page.title() == "flower-ppfl run 11"
     assert page.locator("script, img").count() == 0
@@ -172,7 +172,7 @@ def test_it_holds_no_key_reading_exception_or_path(show, home):
 def evaluated(home, classes, counts, number=3):
     journal = load_journals(home / "server")[0]
     journal.rounds[number].metrics["evaluate"] |= confusion_metrics(classes, counts)
-    journal.save(home / "server")
+    JournalFile(home / "server", journal)
 
 
 def test_it_leads_with_each_class_beside_guessing(show, home):
@@ -222,7 +222,7 @@ def test_a_server_without_nodes_or_chain_has_no_empty_sections(show, home):
 def test_a_run_that_failed_in_its_set_up_has_a_page(show, home):
     journal = load_journals(home / "server")[0]
     failed = [RoundEntry(0, failure="Too few nodes.")]
-    replace(journal, run_id=13, status="failed", rounds=failed).save(home / "server")
+    JournalFile(home / "server", replace(journal, run_id=13, status="failed", rounds=failed))
     page = show("--run", 13)
     assert "Set-up failed: Too few nodes." in page.inner_text("#nodes")
     assert "No model was evaluated" in page.inner_text("header")
