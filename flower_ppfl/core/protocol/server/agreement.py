@@ -1,7 +1,7 @@
 """Whom a cohort must do without, so that the rest can be unblinded together."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from flower_ppfl.core.protocol import blinding
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.standing import Failure, Fault
-from flower_ppfl.errors import PpflError
+from flower_ppfl.errors import ConfigError, PpflError
 
 T = TypeVar("T")
 
@@ -50,6 +50,15 @@ def common_layout(layouts: Sequence[Layout]) -> Layout:
             for spec in layouts[0].arrays
         )
     )
+
+
+def require_mixed_config(peers: Iterable[Peer]) -> None:
+    if strict := [peer for peer in peers if peer.hello.one_config]:
+        raise ConfigError(
+            f"The strategy tells nodes different things, which {strict[0]} refuses under its "
+            "pinned roster: that way all nodes but one could be kept from training. Send one "
+            "config, or set ppfl-allow-mixed-config=true on the nodes."
+        )
 
 
 def other_config(uploads: Mapping[Peer, m.Upload], blinders: Sequence[Peer]) -> dict[Peer, Failure]:

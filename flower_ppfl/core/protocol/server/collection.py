@@ -1,23 +1,31 @@
 """One phase, up to its unblinding: send the work, add the uploads, and send again if need be."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from flower_ppfl.core.ciphers.cipher import Cipher, RunningSum, choose_cipher, make_cipher
 from flower_ppfl.core.ciphers.layout import Layout
-from flower_ppfl.core.ciphers.sizing import Width, choose_sizing, weights_fit
-from flower_ppfl.core.protocol import blinding, metrics, outline, wire
+from flower_ppfl.core.ciphers.sizing import Width, weights_fit
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.metrics import Total
 from flower_ppfl.core.protocol.models import GlobalModel
 from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.core.protocol.server import agreement
-from flower_ppfl.core.protocol.server.delivery import AFTER_OPENING, Models, note_undelivered
+from flower_ppfl.core.protocol.server.delivery import (
+    AFTER_OPENING,
+    REJECTIONS,
+    Models,
+    note_undelivered,
+)
 from flower_ppfl.core.protocol.server.enrolment import Enrolment
+from flower_ppfl.core.protocol.server.intake import Intake, Sum
+from flower_ppfl.core.protocol.server.lanes import Lanes
 from flower_ppfl.core.protocol.server.link import Dispatch, Received, Trip
+from flower_ppfl.core.protocol.server.liveness import Liveness
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.standing import Failure, Fault
-from flower_ppfl.errors import MalformedError, PpflError
+from flower_ppfl.core.protocol.server.training import Contributor
+from flower_ppfl.errors import MalformedError, PpflError, TrainingError
 from flower_ppfl.logs import logger
 
 # How many times our patience the steps after the uploads may take, retries and all.
@@ -50,15 +58,6 @@ class Job:
     attachment: bytes = b""
 
 
-@dataclass(repr=False)
-class Sum:
-    """The running sum of the uploads that have one encoding."""
-
-    encoding: m.Encoding
-    cipher: Cipher
-    running: RunningSum
-
-
 @dataclass(eq=False, repr=False)
 class Collection:
     job: Job
@@ -66,13 +65,13 @@ class Collection:
     model: GlobalModel
     enrolment: Enrolment
     models: Models
-    width: Width = Width.PLANNED
+    first_width: Width = Width.PLANNED
 
-    blinders: list[Peer] = field(default_factory=list)
-    uploads: dict[Peer, m.Upload] = field(default_factory=dict)
     dropped: dict[Peer, Failure] = field(default_factory=dict)
     accepted: set[Peer] = field(default_factory=set)
     """The nodes that found the model good."""
+    quickest: float | None = None
+    """The seconds that the first reply took."""
 
     # What came of it.
     done: bool = False
@@ -89,63 +88,82 @@ class Collection:
             if (peer := self._directory.at(n)) and peer.greeting
         }
         self.attempts: list[m.Attempt] = []
-        self._overflows: dict[Peer, m.Overflow] = {}
-        self._sums: dict[bytes, Sum] = {}
-        self._from_zero: set[str] = set()
-        self._layout: Layout | None = None
+        self.lanes = Lanes(self.first_width, self.models.training.start.layout)
         self._trip: Trip | None = None
-        self._probe: Trip | None = None
+        self._intake: Intake
+        self._liveness: Liveness
+        self._grants: dict[Peer, tuple[m.Signed, ...]] = {}
+        self._lost_a_blinder = False
 
     @property
     def attempt(self) -> m.Attempt:
         return self.attempts[-1]
 
     @property
+    def blinders(self) -> list[Peer]:
+        return self._liveness.blinders
+
+    @property
+    def uploads(self) -> dict[Peer, m.Upload]:
+        return self._intake.uploads
+
+    @property
     def weights(self) -> dict[Peer, float]:
         return {peer: upload.ticket.member.weight for peer, upload in self.uploads.items()}
+
+    @property
+    def contributors(self) -> tuple[Contributor, ...]:
+        return tuple(
+            Contributor(
+                p.node_id, p.identity, p.hello.attachment, u.ticket.member.weight, u.attachment
+            )
+            for p, u in self.uploads.items()
+        )
+
+    @property
+    def rejections(self) -> dict[Peer, Failure]:
+        """The nodes that found the model bad. Whether that is their fault is not known yet."""
+        return {peer: why for peer, why in self.dropped.items() if why.cause in REJECTIONS}
 
     @property
     def in_search(self) -> bool:
         """Whether suspects were left out. Such cohorts differ by single nodes."""
         return any(why.cause is Fault.SUSPECT for why in self.dropped.values())
 
+    @property
+    def explanation(self) -> str:
+        """The problem, and the commonest reason for which nodes were left out."""
+        failed = {p: why for p, why in self.dropped.items() if why.cause is not Fault.SUSPECT}
+        if not (failed := failed or self.enrolment.left_out):
+            return self.problem
+        [(cause, count)] = Counter(why.cause for why in failed.values()).most_common(1)
+        peer, why = next((peer, why) for peer, why in failed.items() if why.cause is cause)
+        others = f" and {count - 1} more" if count > 1 else ""
+        return f"{self.problem}. Left out, {peer}{others}: {why}"
+
     def take_sum(self) -> Sum:
-        """Hand over the cohort's sum, which is as large as the model."""
-        sums, self._sums = self._sums, {}
-        total = sums[next(iter(self.uploads.values())).encoding or b""]
+        total = self._intake.take_sum()
         self.layout = total.encoding.layout
         return total
 
     def send(self, peers: Sequence[Peer], *, behind: bool = False) -> None:
         """Begin an attempt. Work that is ``behind`` another phase's has twice the time."""
-        link, trainers = self._link, set(self.enrolment.trainers)
-        self.dropped |= {peer: Failure(Fault.OFFLINE) for peer in peers if peer not in trainers}
+        enrolment, trainers = self.enrolment, set(self.enrolment.trainers)
+        if absent := [peer for peer in peers if peer not in trainers]:
+            reasons = enrolment.left_out
+            self.dropped |= {peer: reasons.get(peer, Failure(Fault.OFFLINE)) for peer in absent}
         peers = [peer for peer in peers if peer in trainers]
-        self.blinders = list(self.enrolment.blinders)
-        self.uploads, self._overflows, self._sums = {}, {}, {}
-        timeouts = (m.MAX_ATTEMPTS + 2) * self.job.timeout
-        allowance = timeouts + _PATIENCE_UNTIL_DEADLINE * self._directory.patience
-        allowance += max(0, *(peer.clock_offset for peer in self.blinders))
-        expected = [1.0 if self.phase is m.Phase.SUM else peer.weight for peer in peers]
-        assert link.key_id is not None
-        self.attempts.append(
-            m.Attempt(
-                terms=link.terms,
-                key_id=link.key_id,
-                round=self.job.round,
-                phase=self.phase,
-                number=len(self.attempts),
-                model=self.model.id,
-                generation=self.model.generation + 1,
-                blinders=self.enrolment.blinder_ids,
-                sizing=choose_sizing(
-                    self.width, expected or [None], tuple(sorted(self._from_zero))
-                ),
-                deadline=_unix_time(link.transport.now() + allowance),
-            )
-        )
+        attempt, earlier = self._next_attempt(peers), self._intake.weights if self.attempts else {}
+        self.attempts.append(attempt)
+        assert self._link.public_key is not None
+        self._intake = Intake(attempt, self._link.public_key, self.lanes, earlier)
+        # The enrolment may change while a deferred phase is out.
+        self._grants = {
+            peer: tuple(peer.holdings.secret_grants[blinder] for blinder in attempt.blinders)
+            for peer in peers
+        }
         self._trip = self._dispatch(peers, self.job.timeout * (1 + behind))
-        self._probe = self._directory.send_probe(set(self.blinders) - set(peers))
+        self._liveness = Liveness(enrolment, attempt, self._grants)
 
     def wait(self, *, resend_model: bool = True) -> None:
         """Add the uploads as they come."""
@@ -154,47 +172,75 @@ class Collection:
         if trip is None:
             return
         failures = self._gather(trip, self.job.timeout)
-        if lacking := [p for p, why in failures.items() if why.cause is m.Reason.NO_MODEL]:
-            failures = {peer: why for peer, why in failures.items() if peer not in lacking}
-            if resend_model:
-                timeout = max(end - transport.now(), self._directory.patience)
-                failures |= self._gather(self._dispatch(lacking, timeout), timeout)
+        lacking = [peer for peer, why in failures.items() if why.cause is m.Reason.NO_MODEL]
+        for peer in lacking:
+            del failures[peer]
+        if lacking and resend_model:
+            timeout = max(end - transport.now(), self._directory.patience)
+            failures |= self._gather(self._dispatch(lacking, timeout), timeout)
         self._drop(failures)
+        if self.phase is m.Phase.TRAIN:
+            for peer, weight in self._intake.weights.items():
+                peer.weight = weight
 
     def complete(self) -> None:
-        """Have the updates sent again until they can be unblinded, or raise `PhaseFailed`.
+        """Have the updates sent again until they can be unblinded, or else set `problem`.
 
         That is safe only because no blinder has been asked yet.
         """
-        while self.uploads or self.dropped or self._overflows or self.phase is not m.Phase.EVALUATE:
-            self._require_enough()
-            # All three run, so that one more attempt mends whatever is wrong.
-            reasons = [self._mend_lanes(), self._mend_cohort(), self._mend_blinders()]
-            self._require_enough()
-            if not any(reasons):
-                break
-            if len(self.attempts) == m.MAX_ATTEMPTS:
-                raise PhaseFailed(f"{next(filter(None, reasons))}, in {m.MAX_ATTEMPTS} attempts")
-            self.enrolment.prepare(self._link.terms.min_cohort, keep=self._live_blinders())
-            if any(set(self.enrolment.blinder_ids).isdisjoint(a.blinders) for a in self.attempts):
-                raise PhaseFailed("all its blinders, or their secrets, were lost")
-            logger.info("The nodes send their updates again, as %s.", next(filter(None, reasons)))
-            self.send([*self.uploads, *self._overflows])
-            self.wait()
+        all_abstained = not (self._intake.present or self.dropped)
+        if self.problem or (all_abstained and self.phase is m.Phase.EVALUATE):
+            return
+        try:
+            while reason := self._mend():
+                self._send_again(reason)
+        except PhaseFailed as failure:
+            self.problem = str(failure)
+        except agreement.Dominated as failure:
+            self.problem = str(failure)
+            # Going on without most of the data would give a wrong model. With more nodes, though,
+            # the next round may do.
+            if self.phase is m.Phase.TRAIN and not self.dropped:
+                raise TrainingError(
+                    f"Round {self.job.round} cannot be unblinded: {failure}."
+                ) from None
+        except TrainingError as failure:
+            if self.phase is not m.Phase.EVALUATE:
+                raise
+            self.problem = str(failure).rstrip(".")
         for peer in self.uploads:
             peer.standing.succeeded(self.phase)
 
+    def _next_attempt(self, peers: Sequence[Peer]) -> m.Attempt:
+        link = self._link
+        allowance = (m.MAX_ATTEMPTS + 2) * self.job.timeout
+        allowance += _PATIENCE_UNTIL_DEADLINE * self._directory.patience
+        allowance += max(0, *(peer.clock_offset for peer in self.enrolment.blinders))
+        expected = [1.0 if self.phase is m.Phase.SUM else peer.weight for peer in peers]
+        assert link.key_id is not None
+        return m.Attempt(
+            terms=link.terms,
+            key_id=link.key_id,
+            round=self.job.round,
+            phase=self.phase,
+            number=len(self.attempts),
+            model=self.model.id,
+            generation=self.model.generation + 1,
+            blinders=self.enrolment.blinder_ids,
+            sizing=self.lanes.sizing(expected),
+            deadline=_unix_time(link.transport.now() + allowance),
+        )
+
     def _dispatch(self, peers: Sequence[Peer], timeout: float) -> Trip:
-        attempt, job, end = self.attempt, self.job, self._link.transport.now() + timeout
-        dispatches = {}
+        job, end, dispatches = self.job, self._link.transport.now() + timeout, {}
         for peer, delivery, bodies in self.models.deliveries(self.model, peers, for_work=True):
             work = m.Work(
-                attempt,
+                self.attempt,
                 delivery,
-                tuple(peer.holdings.secret_grants[blinder] for blinder in attempt.blinders),
+                self._grants[peer],
                 self.tasks[peer].record_name,
                 job.weight_key,
-                self._layout,
+                self.lanes.layout,
                 _unix_time(end + peer.clock_offset),
                 job.attachment,
             )
@@ -208,111 +254,71 @@ class Collection:
                 failures[peer] = answer
                 note_undelivered(peer, answer)
             else:
+                self.quickest = self.quickest or self._link.transport.now() - trip.started
                 try:
-                    self._add(peer, answer)
+                    self._intake.add(peer, answer)
                 except MalformedError as error:
                     failures[peer] = Failure(Fault.GARBLED, str(error))
             if isinstance(answer, Received) or answer.cause in AFTER_OPENING:
                 self.accepted.add(peer)
+                self._liveness.heard_from(peer)
             del answer
         return failures
-
-    def _add(self, peer: Peer, received: Received[m.WorkResult]) -> None:
-        """Add an upload to the sum, after every check that could turn it away."""
-        result = received.result
-        if isinstance(result, m.Abstention):
-            return
-        weight = result.weight if isinstance(result, m.Overflow) else result.ticket.member.weight
-        if not blinding.is_valid_weight(weight) or (self.phase is m.Phase.SUM and weight != 1):
-            raise MalformedError("its weight is out of range")
-        if self.phase is m.Phase.TRAIN:
-            peer.weight = weight
-        if isinstance(result, m.Overflow):
-            new = set(result.from_zero) - self._from_zero
-            can_widen = self.width is not Width.DOUBLE
-            if self.phase is m.Phase.EVALUATE or not (can_widen if result.wider else new):
-                raise MalformedError("it asks for lanes that it has")
-            self._overflows[peer] = result
-            return
-        if result.ticket.member.identity != peer.identity:
-            raise MalformedError("it is in another node's name")
-        if len(result.ticket.macs) != len(self.attempt.blinders):
-            raise MalformedError("it lacks a MAC")
-        metrics.parse(result)
-        for record in result.records:
-            outline.public_values(record)
-        stated = result.ticket.conditions.encoding, result.ticket.conditions.factors
-        if self.phase is m.Phase.EVALUATE:
-            if stated != (bytes(32), 0):
-                raise MalformedError("its ticket is for arrays")
-        else:
-            body = received.bodies.get(m.Body.UPLOAD, b"")
-            total = self._sum_for(result.encoding or b"", len(body))
-            if stated != (total.encoding.id, total.cipher.blinded_count):
-                raise MalformedError("its ticket is for another encoding")
-            total.running.add(body)
-        self.uploads[peer] = result
-
-    def _sum_for(self, frame: bytes, size: int) -> Sum:
-        if frame not in self._sums:
-            encoding, key = wire.decode(m.Encoding, frame), self._link.public_key
-            assert key is not None
-            name = choose_cipher(self._link.terms.cipher, encoding.layout.size)
-            if (cipher := make_cipher(name, encoding.words, key)).size != size:
-                raise MalformedError("its upload does not have the size that it states")
-            self._sums[frame] = Sum(encoding, cipher, cipher.start_sum())
-        return self._sums[frame]
 
     def _drop(self, failures: Mapping[Peer, Failure]) -> None:
         for peer, failure in failures.items():
             self.uploads.pop(peer, None)
             self.dropped[peer] = failure
-            self._link.note_failure(peer, self.phase, failure)
+            if failure.cause not in REJECTIONS:
+                self._link.note_failure(peer, self.phase, failure)
+
+    def _mend(self) -> str | None:
+        """Return why another attempt is needed, if one is."""
+        self._require_enough()
+        # All three run, so that one more attempt mends whatever is wrong.
+        reasons = [self._mend_lanes(), self._mend_cohort(), self._mend_blinders()]
+        return next(filter(None, reasons), None)
+
+    def _send_again(self, reason: str) -> None:
+        if len(self.attempts) == m.MAX_ATTEMPTS:
+            raise PhaseFailed(f"{reason}, in {m.MAX_ATTEMPTS} attempts")
+        if self._liveness.keeps_one_of_each(self.attempts):
+            self.enrolment.prepare(self._link.terms.min_cohort, keep=self._liveness.live)
+        if any(set(self.enrolment.blinder_ids).isdisjoint(a.blinders) for a in self.attempts):
+            raise PhaseFailed("all its blinders, or their secrets, were lost")
+        logger.info("The nodes send their updates again, as %s.", reason)
+        self.send(self._intake.present)
+        self.wait()
 
     def _require_enough(self) -> None:
-        present, min_cohort = len(self.uploads) + len(self._overflows), self._link.terms.min_cohort
+        present, min_cohort = len(self._intake.present), self._link.terms.min_cohort
         if self.phase is m.Phase.SUM and present < len(self.job.tasks):
             raise PhaseFailed(f"only {present} of {len(self.job.tasks)} nodes contributed")
         if present < min_cohort:
             raise PhaseFailed(f"only {present} nodes contributed, and min_cohort is {min_cohort}")
 
     def _mend_lanes(self) -> str | None:
-        if self._overflows:
-            known = {spec.name for spec in self.models.training.start.layout.arrays}
-            self._from_zero |= {n for o in self._overflows.values() for n in o.from_zero} & known
-            if any(overflow.wider for overflow in self._overflows.values()):
-                self._widen()
+        intake = self._intake
+        if intake.overflows:
+            self.lanes.make_room(intake.overflows.values())
             return "some values did not fit their lanes"
         if self.phase is m.Phase.EVALUATE:
             return None
-        encodings = {
-            p: self._sums[upload.encoding or b""].encoding for p, upload in self.uploads.items()
-        }
-        self._drop(agreement.other_inputs_or_arrays(encodings))
-        encodings = {peer: encodings[peer] for peer in self.uploads}
-        if dissenters := agreement.minority(encodings, lambda encoding: encoding.id):
-            layouts = list(dict.fromkeys(encoding.layout for encoding in encodings.values()))
-            if len(layouts) > 1 and not self._layout:
-                self._layout = agreement.common_layout(layouts)
-                return "their dtypes differed"
-            if self.width is Width.PLANNED:
-                self._widen()
-                return "they planned their lanes differently"
+        self._drop(agreement.other_inputs_or_arrays(intake.encodings))
+        if dissenters := agreement.minority(intake.encodings, lambda encoding: encoding.id):
+            if reason := self.lanes.reconcile(intake.encodings.values()):
+                return reason
             self._drop(dict.fromkeys(dissenters, Failure(Fault.OTHER_ARRAYS)))
         if not weights_fit(self.attempt.sizing, list(self.weights.values())):
             return "their weights were not the expected ones"
         return None
 
-    def _widen(self) -> None:
-        # In one jump: gradual steps would measure the node that does not fit.
-        self.width = Width.WORD if self.width is Width.PLANNED else Width.DOUBLE
-
     def _mend_cohort(self) -> str | None:
-        if self._overflows:
+        if self._intake.overflows:
             return None
-        self._require_enough()
         before = len(self.uploads)
         self._drop(agreement.other_config(self.uploads, self.blinders))
+        self._require_enough()
         while objectors := agreement.too_strict(self.uploads, self.blinders):
             self._drop(objectors)
             self._require_enough()
@@ -322,32 +328,12 @@ class Collection:
         return None
 
     def _mend_blinders(self) -> str | None:
-        """Find out whether every blinder can answer, while they can still be replaced."""
-        directory, probe, self._probe = self._directory, self._probe, None
-        failures = directory.receive_probe(probe, directory.patience) if probe else {}
-        doubtful = [p for p in self.blinders if p in self.dropped and p not in self.accepted]
-        failures |= directory.receive_probe(directory.send_probe(doubtful), directory.patience)
-        for peer, failure in failures.items():
-            self._link.note_failure(
-                peer, "greet", failure, vital=failure.cause is not Fault.OFFLINE
-            )
-        directory.look()
-        if not all(peer.ready for peer in self.blinders):
-            directory.refresh()  # It may have restarted under a new id.
-        if len(self._live_blinders()) < len(self.blinders):
-            # This replaces those that can be replaced, and waits for the others.
-            self.enrolment.prepare(self._link.terms.min_cohort, keep=self._live_blinders())
-        return None if len(self._live_blinders()) == len(self.blinders) else "a blinder was lost"
-
-    def _live_blinders(self) -> list[Peer]:
-        now, attempt = self._link.transport.now(), self.attempt
-        return [
-            peer
-            for peer, blinder in zip(self.blinders, attempt.blinders, strict=True)
-            if peer.ready
-            and peer.holdings.secret_id == blinder.secret_id
-            and now + peer.clock_offset < attempt.deadline
-        ]
+        # Where some nodes vanish, so may a blinder that has just answered.
+        vanished = any(why.cause in (Fault.SILENT, Fault.OFFLINE) for why in self.dropped.values())
+        if self._liveness.check(doubt_all=vanished or self._lost_a_blinder):
+            return None
+        self._lost_a_blinder = True
+        return "a blinder was lost"
 
 
 def _unix_time(seconds: float) -> int:

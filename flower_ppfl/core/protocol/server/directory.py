@@ -1,6 +1,6 @@
 """Who is out there: greeting new and restarted nodes, and telling them apart."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.server.link import Dispatch, Link, Received, Trip
@@ -60,14 +60,14 @@ class Directory:
             if peer.node_id not in self._visible:
                 peer.standing.disappeared()
 
-    def refresh(self, *, needed: bool = False) -> None:
+    def refresh(self, *, needed: bool = False, awaited: Collection[Peer] = ()) -> None:
         """Note who has left, and greet who has come or is due.
 
         Greeting a silent node holds up the round, so it is tried ever more rarely, unless more
-        nodes are ``needed``.
+        nodes are ``needed``, or it is ``awaited``.
         """
         greeted: set[int] = set()
-        while due := self._due(needed) - greeted:
+        while due := self._due(needed, awaited) - greeted:
             greeted |= due
             if not self._by_identity and not needed:
                 logger.info(
@@ -83,8 +83,10 @@ class Directory:
                 if isinstance(answer := answers[caller], Received):
                     self._admit(caller.node_id, answer.result, trip.started)
             for caller in callers:
-                if isinstance(failure := answers[caller], Failure):
-                    self._note_unreachable(self._by_node_id[caller.node_id], failure)
+                # The old id of a node that has just answered under a new one is nobody's.
+                peer = self._by_node_id.get(caller.node_id)
+                if peer and isinstance(failure := answers[caller], Failure):
+                    self._note_unreachable(peer, failure)
 
     def send_probe(self, peers: Iterable[Peer]) -> Trip:
         return self.link.send("greet", {peer: self._greeting for peer in peers if peer.ready})
@@ -97,18 +99,18 @@ class Directory:
             trip, max(left, min(timeout, _SHORTEST_PROBE_SECONDS))
         ):
             if isinstance(answer, Received):
-                peer.note_hello(answer.result, trip.started)
+                peer.note_hello(answer.result, trip.started, self.link.transport.now())
             else:
                 failures[peer] = answer
         return failures
 
-    def _due(self, needed: bool) -> set[int]:
+    def _due(self, needed: bool, awaited: Collection[Peer]) -> set[int]:
         self.look()
         return {
             node_id
             for node_id in self._visible
             if (peer := self._by_node_id.get(node_id)) is None
-            or peer.standing.is_due(self.link.round, needed=needed)
+            or peer.standing.is_due(self.link.round, needed=needed or peer in awaited)
         }
 
     def _note_unreachable(self, peer: Peer, failure: Failure) -> None:
@@ -120,7 +122,9 @@ class Directory:
 
     def _admit(self, node_id: int, hello: m.Hello, asked_at: float) -> None:
         identity, before = hello.card.signer, self._by_node_id[node_id]
-        if before.greeting and before.identity != identity and self._changes_again(before):
+        # With a folder on each of two hosts, it may be itself again by now.
+        changed = before.standing.failure == Failure(Fault.OTHER_IDENTITY)
+        if before.greeting and (changed or before.identity != identity) and self._unsettled(before):
             return
         peer = self._by_identity.setdefault(identity, Peer(node_id))
         if peer.node_id != node_id:
@@ -133,14 +137,14 @@ class Directory:
                 del self._by_node_id[peer.node_id]
         self._by_node_id[node_id] = peer
         peer.node_id, peer.name = node_id, self._name_of(identity)
-        peer.note_hello(hello, asked_at)
+        peer.note_hello(hello, asked_at, self.link.transport.now())
         peer.standing.greeted()
 
-    def _changes_again(self, peer: Peer) -> bool:
-        """Bar a node that has lost its folder twice within two rounds. It would never settle."""
+    def _unsettled(self, peer: Peer) -> bool:
+        """Bar a node that has lost its folder twice within two rounds, or once in a simulation."""
         last = self._identity_changed.get(peer.node_id)
         self._identity_changed[peer.node_id] = self.link.round
-        if last is None or last < self.link.round - 1:
+        if not peer.hello.population and (last is None or last < self.link.round - 1):
             return False
         failure = Failure(Fault.NO_FOLDER)
         self.link.note_failure(peer, "greet", failure)

@@ -101,6 +101,7 @@ class Enrolment:
                 return None
             if blinded and (problem := self._choice.choose(self.directory.ready, keep)):
                 return problem
+            self._forget_former_blinders()
             if not self._fetch_grants(self.blinders if blinded else []):
                 break
         if (present := len(self.trainers if blinded else self.key_holders)) >= needed:
@@ -108,6 +109,14 @@ class Enrolment:
         if self._key_closed:
             return f"Too few nodes hold the key, and {m.Reason.CLOSED.value}. Start a new training."
         return self._too_few(present, needed)
+
+    def _forget_former_blinders(self) -> None:
+        """Or else every node would in time have a grant from every other."""
+        if self._answered != set(self.blinders):
+            current = self.blinder_ids
+            for peer in self.directory.known:
+                grants = peer.holdings.secret_grants
+                peer.holdings.secret_grants = {b: grants[b] for b in current if b in grants}
 
     def _fetch_grants(self, blinders: list[Peer]) -> bool:
         """Make one trip for the grants that are missing. Return whether there was any to make."""

@@ -175,9 +175,11 @@ def _read(asked: _Asked, packet: m.Packet) -> Received[Any] | Failure:
         reply = verified(m.Reply, signed)
         if reply.request != asked.request:
             raise MalformedError("it answers another request, or a damaged one")
-        if asked.peer.greeting and signed.signer != asked.peer.identity:
-            return Failure(Fault.OTHER_IDENTITY)
         result = reply.result
+        if asked.peer.greeting and signed.signer != asked.peer.identity:
+            # A node that cannot read its folder has no identity to sign with.
+            unreadable = result == m.Refusal(m.Reason.STORAGE)
+            return Failure(m.Reason.STORAGE if unreadable else Fault.OTHER_IDENTITY)
         if isinstance(result, m.Refusal):
             return Failure(result.reason, culprits=result.culprits)
         if not isinstance(result, asked.expected) or reply.bodies != bodies_digest(packet.bodies):

@@ -57,8 +57,12 @@ class Peer:
     def __repr__(self) -> str:
         return f"{self.name} (node {self.node_id})" if self.name else f"node {self.node_id}"
 
-    def note_hello(self, hello: m.Hello, asked_at: float) -> None:
+    def note_hello(self, hello: m.Hello, asked_at: float, answered_by: float) -> None:
         if self.greeting and self.greeting.card != hello.card:
             self.holdings.key_grant, self.holdings.secret_grants = None, {}
-        self.greeting, self.clock_offset = hello, hello.clock - asked_at
+        # A greeting that waited behind other work says little, so keep a bound that still holds.
+        least, most = hello.clock - answered_by, hello.clock - asked_at
+        if not (self.greeting and least <= self.clock_offset <= most):
+            self.clock_offset = most
+        self.greeting = hello
         self.holdings.key, self.holdings.secret_id = hello.holds_key, hello.secret_id

@@ -1,5 +1,6 @@
 """Having key holders check, keep and disclose an aggregate."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,37 +27,44 @@ class KeyHolders:
 
     def save(
         self, model: GlobalModel, peers: Sequence[Peer], *, end: bool
-    ) -> tuple[set[Peer], list[Failure]]:
-        """Have these nodes check and keep a model. Return those that did, and the rejections."""
-        link, saved, rejections = self.enrolment.link, set[Peer](), []
-        waiting = list(peers)
+    ) -> tuple[set[Peer], dict[Peer, Failure]]:
+        """Have these nodes check and keep a model. Return those that did, and the rejections.
+
+        Others are asked too if that is what a clear verdict takes.
+        """
+        link, saved, rejections = self.enrolment.link, set[Peer](), dict[Peer, Failure]()
+        quorum = WITNESSES if self.models.training.candidate else 1
+        waiting, asked = list(peers), Counter[Peer]()
         for _ in range(FEWEST_TRIES):
+            decided = len(saved) != len(rejections) and max(len(saved), len(rejections)) >= quorum
+            if decided and (not waiting or len(rejections) > len(saved) + len(waiting)):
+                break
             self.enrolment.prepare(1, blinded=False)
-            holders = self.enrolment.key_holders
+            holders = dict.fromkeys(self.enrolment.key_holders)
             waiting = [peer for peer in waiting if peer in holders]
-            if not waiting and not saved:
-                waiting = holders[: link.terms.min_cohort]
+            if not decided and len(waiting) < quorum:
+                # Silence has had its full time, so it gets another only if there is nobody else.
+                spare = [p for p in holders if p not in saved and p not in rejections]
+                spare.sort(key=lambda peer: (asked[peer], peer not in peers))
+                waiting = list(dict.fromkeys([*waiting, *spare[: link.terms.min_cohort]]))
+            asked.update(waiting)
             dispatches = {
                 peer: Dispatch(m.End(delivery) if end else m.Save(delivery), bodies)
                 for peer, delivery, bodies in self.models.deliveries(model, waiting, for_work=False)
             }
-            failures = {}
+            waiting = []
             for peer, answer in link.ask("save", dispatches, self.timeout).items():
                 if isinstance(answer, Received):
                     saved.add(peer)
+                    peer.standing.succeeded("save")
                     continue
-                failures[peer] = answer
                 note_undelivered(peer, answer)
-                if answer.cause is not m.Reason.NO_MODEL:
+                if answer.cause in REJECTIONS:
+                    rejections[peer] = answer
+                elif answer.cause is not m.Reason.NO_MODEL:
                     link.note_failure(peer, "save", answer)
-            rejections += [why for why in failures.values() if why.cause in REJECTIONS]
-            # Silence has had its full time, so it gets another only if no node has answered.
-            answered = saved or rejections
-            waiting = [
-                p for p, why in failures.items() if why.cause in _WORTH_REPEATING or not answered
-            ]
-            if answered and (not waiting or len(rejections) > len(saved) + len(waiting)):
-                break
+                if answer.cause in _WORTH_REPEATING:
+                    waiting.append(peer)
         return saved, rejections
 
     def close(self, model: GlobalModel) -> tuple[m.Signed, ...]:
@@ -99,14 +107,16 @@ class KeyHolders:
                 if isinstance(answer, Received):
                     hashes[peer], body = answer.result.mean, answer.bodies.get(m.Body.MODEL, b"")
                     means[body_digest(body)] = body
+                    peer.standing.succeeded("reveal")
                     continue
                 note_undelivered(peer, answer)
-                link.note_failure(peer, "reveal", answer)
                 problem = f"of {peer}: {answer}"
                 if answer.cause is m.Reason.CHECK_FAILED:
                     rejections.add(peer)
+                elif answer.cause is not m.Reason.NO_MODEL:
+                    link.note_failure(peer, "reveal", answer)
             if len(rejections) >= WITNESSES:
-                raise Spoiled(m.Reason.CHECK_FAILED.value)
+                raise Spoiled
             for hashed, body in means.items():
                 if list(hashes.values()).count(hashed) >= WITNESSES:
                     try:

@@ -5,30 +5,27 @@ went well, and `end` any run. What became of each round is in ``training.verdict
 """
 
 import os
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from collections.abc import Collection as Among
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from flower_ppfl.core.ciphers.cipher import choose_cipher, describe_cipher
-from flower_ppfl.core.ciphers.sizing import MAX_NODES, Width
+from flower_ppfl.core.ciphers.sizing import MAX_NODES
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import metrics
 from flower_ppfl.core.protocol.models import GlobalModel, distance, unpack_arrays
 from flower_ppfl.core.protocol.outcome import Arrays
-from flower_ppfl.core.protocol.server import groups, unblinding
-from flower_ppfl.core.protocol.server.agreement import Dominated
+from flower_ppfl.core.protocol.server import agreement, groups, unblinding
 from flower_ppfl.core.protocol.server.collection import Collection, Job, PhaseFailed
-from flower_ppfl.core.protocol.server.delivery import REJECTIONS, Models
+from flower_ppfl.core.protocol.server.delivery import Models
 from flower_ppfl.core.protocol.server.directory import Directory, short_name
+from flower_ppfl.core.protocol.server.ending import end_session
 from flower_ppfl.core.protocol.server.enrolment import Enrolment
-from flower_ppfl.core.protocol.server.link import Dispatch, Link, Transport
+from flower_ppfl.core.protocol.server.lanes import FirstWidth
+from flower_ppfl.core.protocol.server.link import Link, Transport
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.revealing import KeyHolders
 from flower_ppfl.core.protocol.server.standing import Failure, Fault
 from flower_ppfl.core.protocol.server.training import (
-    Contributor,
     Key,
     Snapshot,
     Stage,
@@ -40,10 +37,6 @@ from flower_ppfl.core.protocol.server.unblinding import WITNESSES, Spoiled, Unbl
 from flower_ppfl.core.protocol.server.verdicts import Verdicts
 from flower_ppfl.errors import ConfigError, TrainingError
 from flower_ppfl.logs import logger
-
-# After this many rounds in a row that needed wider lanes, so many rounds start with them.
-_WIDENED_IN_A_ROW, _WIDE_ROUNDS = 2, 8
-_LAST_WORDS_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -85,16 +78,15 @@ class Session:
         self.enrolment = Enrolment(self.directory)
         self._models = Models(training, store, self.hidden)
         self._holders = KeyHolders(self.enrolment, self._models, settings.timeout)
-        self._verdicts = Verdicts(training, store, self.directory)
+        self._verdicts = Verdicts(self._holders)
         self._search = self._verdicts.search
+        self._first_width = FirstWidth()
         self._deferred: Collection | None = None
-        self._unaccepted: tuple[Collection, tuple[Contributor, ...], tuple[m.Input, ...]] | None = (
-            None
-        )
+        self._unaccepted: tuple[Collection, tuple[m.Input, ...]] | None = None
+        """A round whose mean the server has read, and that mean's inputs."""
         self._revealed: Arrays | None = None
         self._took_part: set[Peer] = set()
         self._ended: set[Peer] = set()
-        self._widths: list[tuple[int, Width]] = []
 
     # Before a round.
 
@@ -112,17 +104,9 @@ class Session:
                 )
             key.stage = Stage.OPEN
         self._store.save(training)
-        blinders = ", ".join(map(str, self.enrolment.blinders))
-        what = "A sum" if self.terms.summing else f"Training {key.id}"
-        logger.info("%s: %d nodes, blinded by %s.", what, len(self.enrolment.trainers), blinders)
-        for peer, failure in self.enrolment.left_out.items():
-            if failure.cause is Fault.PINS:
-                logger.warning("Leaving out %s for now: %s.", peer, failure)
-        if size := training.newest.model.layout.size:
-            cipher = choose_cipher(self.terms.cipher, size)
-            logger.info("Cipher: %s", describe_cipher(cipher, size, key.public))
+        self._log_start(key)
         if not self.hidden and training.newest.model.aggregate:  # The run has loosened `reveal`.
-            self._verify()
+            self._verdicts.verify()
             if (good := training.good).model.aggregate:
                 self._verdicts.settle(
                     self._plain(self._disclosed(good.model), good.round, good.model.inputs)
@@ -133,14 +117,14 @@ class Session:
         self.enrolment.prepare(max(needed, self.terms.min_cohort))
         return self.enrolment.trainers
 
-    def sample(self, count: int, *, in_groups: bool) -> list[Peer]:
+    def sample(self, count: int, *, in_groups: bool, phase: m.Phase = m.Phase.TRAIN) -> list[Peer]:
         """Draw at least so many of the nodes that can work, as far as a cohort holds them."""
         trainers = {peer.identity: peer for peer in self.enrolment.trainers}
         if in_groups:
             drawn = groups.draw(self.training.groups, list(trainers), count, self.terms.min_cohort)
         else:
             drawn = groups.shuffled(list(trainers))[:count]
-        searched = [*self._search.suspects, *self._search.cleared] if self._search.suspects else []
+        searched = self._search.wanted if phase is m.Phase.TRAIN else []
         chosen = [node for node in dict.fromkeys([*searched, *drawn]) if node in trainers]
         return [trainers[node] for node in chosen[:MAX_NODES]]
 
@@ -152,20 +136,20 @@ class Session:
         self.link.round, evaluation = job.round, self._deferred
         # Two messages to a simulated node run at once, and one would lose its state.
         if evaluation and self.directory.population:
-            self._judge(evaluation)
+            self._verdicts.judge(evaluation)
         collection = self._send(job, m.Phase.TRAIN)
-        if evaluation and not self._judge(evaluation):
+        if evaluation and not self._verdicts.judge(evaluation):
             collection.wait(resend_model=False)
             collection = self._send(job, m.Phase.TRAIN)
-        if not self._judge(collection):
+        if not self._verdicts.judge(collection):
             collection = self._send(job, m.Phase.TRAIN)
-            collection.wait()
-        self._complete(collection)
+            self._verdicts.judge(collection)
+        # Training comes last, so that its blinders are checked just before they are asked.
         if evaluation:
-            self._complete(evaluation)
-        if collection.width is not self._width(job.round):
-            self._widths.append((job.round, collection.width))
-            del self._widths[:-_WIDENED_IN_A_ROW]
+            evaluation.complete()
+        collection.complete()
+        self._search.note_present([peer.identity for peer in collection.uploads])
+        self._first_width.note(job.round, collection.lanes.width)
         return collection
 
     def evaluate(self, job: Job, *, defer: bool = False) -> Collection | None:
@@ -181,15 +165,15 @@ class Session:
         if defer:
             self._deferred = collection
         else:
-            self._judge(collection)
-            self._complete(collection)
+            self._verdicts.judge(collection)
+            collection.complete()
         return collection
 
     def sum(self, job: Job) -> Collection:
         """Return the sum over every node of the job, or raise."""
         collection = self._send(job, m.Phase.SUM)
         collection.wait()
-        self._complete(collection)
+        collection.complete()
         if not collection.problem:
             kinds = {
                 frozenset((x.name, x.length) for x in u.metrics)
@@ -199,7 +183,7 @@ class Session:
                 collection.problem = "the nodes' metrics differ in their names or lengths"
         self.unblind(collection)
         if collection.problem:
-            raise TrainingError(f"There is no sum, because {_explained(collection)}.")
+            raise TrainingError(f"There is no sum, because {collection.explanation}.")
         return collection
 
     def unblind(self, collection: Collection, forms: Mapping[str, m.Form] | None = None) -> None:
@@ -219,44 +203,43 @@ class Session:
             unblinding.ask(phases, phases[0].decryptors()[:WITNESSES])
         for c in collections:
             c.done = True
+        spoiled = None
         for phase in reversed(phases):
             try:
                 self._conclude(phase)
             except PhaseFailed as failure:
-                c = phase.collection
-                c.problem, c.totals = str(failure), {}
-                if isinstance(failure, Spoiled) and c.phase is m.Phase.TRAIN:
-                    self._verdicts.spoiled(
-                        self.terms.run_id, c.job.round, _contributors(c), c.problem
-                    )
-                    return
+                phase.collection.problem, phase.collection.totals = str(failure), {}
+                spoiled = failure.reason if isinstance(failure, Spoiled) else spoiled
         for c in collections:
             if c.problem and c.phase is m.Phase.EVALUATE:
                 logger.warning(
-                    "Round %d has no federated evaluation, as %s.", c.job.round, _explained(c)
+                    "Round %d has no federated evaluation, as %s.", c.job.round, c.explanation
                 )
-        if collection.phase is m.Phase.TRAIN and collection.problem:
-            self._verdicts.fail(
-                Verdict(self.terms.run_id, collection.job.round, problem=_explained(collection))
-            )
-        elif collection.phase is m.Phase.TRAIN and self._search.suspects:
-            self._verify()  # The next cohort depends on the verdict.
+        if collection.phase is not m.Phase.TRAIN:
+            return
+        run_id, number = self.terms.run_id, collection.job.round
+        if spoiled:
+            self._verdicts.spoiled(run_id, number, collection.contributors, spoiled)
+        elif collection.problem:
+            self._verdicts.fail(Verdict(run_id, number, problem=collection.explanation))
+        elif self._search.suspects:
+            self._verdicts.verify()  # The next cohort depends on the verdict.
 
     def flush(self) -> None:
         """Finish a deferred evaluation without waiting for another round."""
         if evaluation := self._deferred:
-            self._judge(evaluation)
-            self._complete(evaluation)
+            self._verdicts.judge(evaluation)
+            evaluation.complete()
             self.unblind(evaluation)
 
     def accept(self, arrays: Arrays | None = None) -> None:
         """Where the server reads the mean, make that the global model, or else ``arrays``."""
         unaccepted, self._unaccepted = self._unaccepted, None
         if unaccepted:
-            collection, cohort, inputs = unaccepted
+            collection, inputs = unaccepted
             arrays, collection.mean = collection.mean if arrays is None else arrays, None
             assert arrays is not None
-            verdict = Verdict(self.terms.run_id, collection.job.round, cohort)
+            verdict = Verdict(self.terms.run_id, collection.job.round, collection.contributors)
             self._verdicts.settle(self._plain(arrays, verdict.round, inputs), verdict)
         elif arrays is not None:
             newest = self.training.newest
@@ -313,7 +296,7 @@ class Session:
         self.flush()
         self._verdicts.require_success()
         if (arrays := self.read_model()) is None:
-            self._verify()
+            self._verdicts.verify()
             self._verdicts.require_success()
             closures = self._holders.close(self.training.good.model)
             arrays = self._revealed = self._disclosed(self.training.good.model, closures)
@@ -330,44 +313,38 @@ class Session:
         if training.newest.round:
             if self.terms.reveal is m.Reveal.FINAL:
                 self.reveal()
-            self._ended = self._save(
-                [p for p in self.directory.ready if p in self._took_part], end=True
-            )
+            self._hand_over()
             self._verdicts.require_success()
         if training.key:
             training.key.stage = Stage.FINISHED if self._revealed is None else Stage.CLOSED
 
     def end(self, *, wait: bool = True) -> None:
         """Have every node that worked or blinded erase the session's secrets."""
-        with suppress(TrainingError):
-            if wait and any(not peer.ready for peer in self._took_part | self.enrolment.issuers):
-                self.directory.refresh()
         involved = (self._took_part | self.enrolment.issuers) - self._ended
-        connected = self.directory.connected
-        peers = [p for p in connected if p in involved or p.holdings.attachments]
-        trip = self.link.send("end", dict.fromkeys(peers, Dispatch(m.End(None))))
-        if wait:
-            list(
-                self.link.receive(
-                    trip, min(self.directory.patience, _LAST_WORDS_SECONDS), rolling=True
-                )
-            )
-        absent = {p: p.standing.failure for p in self.directory.known if p.standing.keeps_failing}
-        for peer, failure in (absent | self.enrolment.left_out).items():
-            logger.warning("Left out to the end, %s: %s.", peer, failure)
+        end_session(self.enrolment, involved, wait=wait)
 
     # The steps of the above.
+
+    def _log_start(self, key: Key) -> None:
+        enrolment = self.enrolment
+        what = "A sum" if self.terms.summing else f"Training {key.id}"
+        blinders = ", ".join(map(str, enrolment.blinders))
+        logger.info("%s: %d nodes, blinded by %s.", what, len(enrolment.trainers), blinders)
+        for peer, failure in enrolment.left_out.items():
+            if failure.cause is Fault.PINS:
+                logger.warning("Leaving out %s for now: %s.", peer, failure)
+        if size := self.training.newest.model.layout.size:
+            cipher = choose_cipher(self.terms.cipher, size)
+            logger.info("Cipher: %s", describe_cipher(cipher, size, key.public))
 
     def _send(self, job: Job, phase: m.Phase) -> Collection:
         if phase is m.Phase.TRAIN and self._revealed is not None:
             raise TrainingError(f"No more rounds can follow, as {m.Reason.CLOSED.value}.")
-        model = self.training.newest.model
-        collection = Collection(
-            job, phase, model, self.enrolment, self._models, self._width(job.round)
-        )
+        model, width = self.training.newest.model, self._first_width.of(job.round)
+        collection = Collection(job, phase, model, self.enrolment, self._models, width)
         peers = {peer.identity: peer for peer in collection.tasks if not peer.hello.marked}
         if len({task.config for task in job.tasks.values()}) > 1:
-            self._require_mixed_config([*peers.values(), *self.enrolment.blinders])
+            agreement.require_mixed_config([*peers.values(), *self.enrolment.blinders])
         chosen = list(peers)
         if phase is m.Phase.TRAIN:
             chosen = self._search.choose(chosen, self.training.groups)
@@ -376,68 +353,21 @@ class Session:
         collection.send([peers[node] for node in chosen], behind=self._deferred is not None)
         return collection
 
-    def _require_mixed_config(self, peers: Among[Peer]) -> None:
-        if strict := [peer for peer in peers if peer.hello.one_config]:
-            raise ConfigError(
-                f"The strategy tells nodes different things, which {strict[0]} refuses under its "
-                "pinned roster: that way all nodes but one could be kept from training. Send one "
-                "config, or set ppfl-allow-mixed-config=true on the nodes."
-            )
-
-    def _width(self, server_round: int) -> Width:
-        rounds = [number for number, _ in self._widths]
-        in_a_row = len(rounds) == _WIDENED_IN_A_ROW and rounds[-1] - rounds[0] < len(rounds)
-        recent = in_a_row and server_round <= rounds[-1] + _WIDE_ROUNDS
-        return self._widths[-1][1] if recent else Width.PLANNED
-
-    def _judge(self, collection: Collection) -> bool:
-        """Wait for a phase's replies. Return False if they made us go back a model."""
-        collection.wait()
-        if (candidate := self.training.candidate) is None or candidate.model != collection.model:
-            return True
-        rejections = [why for why in collection.dropped.values() if why.cause in REJECTIONS]
-        if not (passed := self._verdicts.count(len(collection.accepted), rejections)):
-            collection.problem = "its model was rejected"
-        return passed
-
-    def _verify(self) -> None:
-        if candidate := self.training.candidate:
-            cohort = [self.directory.find(member.identity) for member in candidate.cohort]
-            self._save([peer for peer in cohort if peer], end=False)
-
-    def _save(self, peers: Sequence[Peer], *, end: bool) -> set[Peer]:
-        saved, rejections = self._holders.save(self.training.newest.model, peers, end=end)
-        if not saved and not (rejections and self.training.candidate):
-            raise TrainingError("No node could verify and save the last model. See their logs.")
-        self._verdicts.count(len(saved), rejections)
-        return saved
-
-    def _complete(self, collection: Collection) -> None:
+    def _hand_over(self) -> None:
+        peers = [peer for peer in self.directory.ready if peer in self._took_part]
         try:
-            if not collection.problem:
-                collection.complete()
-        except PhaseFailed as failure:
-            collection.problem = str(failure)
-        except Dominated as failure:
-            collection.problem = str(failure)
-            # Going on without most of the data would give a wrong model. With more nodes, though,
-            # the next round may do.
-            if collection.phase is m.Phase.TRAIN and not collection.dropped:
-                raise TrainingError(
-                    f"Round {collection.job.round} cannot be unblinded: {failure}."
-                ) from None
-        except TrainingError as failure:
-            if collection.phase is not m.Phase.EVALUATE:
+            self._ended = self._verdicts.hand_over(peers, end=True)
+        except TrainingError as error:
+            if self.hidden and self._revealed is None:
                 raise
-            collection.problem = str(failure).rstrip(".")
+            logger.warning("Only the server has the final model. %s", error)
 
     def _question(self, collection: Collection, wanted: Mapping[str, m.Form]) -> Unblinding:
         training, openings = self.training, []
         for metric in [] if collection.in_search else metrics.common(collection.uploads.values()):
-            form = wanted.get(metric.name, m.Form.MEAN) if metric.integer else m.Form.MEAN
-            if (
-                form := training.forms.setdefault(metric.name, form)
-            ) is m.Form.MEAN or metric.integer:
+            first = wanted.get(metric.name, m.Form.MEAN) if metric.integer else m.Form.MEAN
+            form = training.forms.setdefault(metric.name, first)
+            if form is m.Form.MEAN or metric.integer:
                 openings.append(m.Opening(metric.name, metric.length, form))
         if collection.phase is m.Phase.EVALUATE:
             training.evaluated = collection.model.id
@@ -454,7 +384,7 @@ class Session:
         model, body = aggregate
         if self.hidden:
             self._store.put(model, body)
-            training.candidate = Snapshot(collection.job.round, model, _contributors(collection))
+            training.candidate = Snapshot(collection.job.round, model, collection.contributors)
             self._store.save(training)
             return
         if phase.decrypt:
@@ -466,11 +396,11 @@ class Session:
             mean = self._holders.disclose(model)
         limit = self.terms.max_change
         if limit is not None and not distance(mean, self.read_model() or {}) <= limit:
-            raise Spoiled(m.Reason.TOO_FAR.value)
+            raise Spoiled(m.Reason.TOO_FAR)
         collection.mean = mean
         if collection.phase is m.Phase.TRAIN:
             self._search.passed([peer.identity for peer in collection.uploads])
-            self._unaccepted = collection, _contributors(collection), model.inputs
+            self._unaccepted = collection, model.inputs
 
     def _disclosed(self, model: GlobalModel, closures: tuple[m.Signed, ...] = ()) -> Arrays:
         try:
@@ -482,25 +412,3 @@ class Session:
         model, body = GlobalModel.plain(arrays, server_round, inputs)
         self._store.put(model, body)
         return Snapshot(server_round, model)
-
-
-def _contributors(collection: Collection) -> tuple[Contributor, ...]:
-    return tuple(
-        Contributor(
-            peer.node_id,
-            peer.identity,
-            peer.hello.attachment,
-            upload.ticket.member.weight,
-            upload.attachment,
-        )
-        for peer, upload in collection.uploads.items()
-    )
-
-
-def _explained(collection: Collection) -> str:
-    if not collection.dropped:
-        return collection.problem
-    [(cause, count)] = Counter(why.cause for why in collection.dropped.values()).most_common(1)
-    peer, why = next((p, why) for p, why in collection.dropped.items() if why.cause is cause)
-    others = f" and {count - 1} more" if count > 1 else ""
-    return f"{collection.problem}. Left out, {peer}{others}: {why}"

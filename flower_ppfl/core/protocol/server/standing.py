@@ -72,7 +72,7 @@ _CONSEQUENCES: dict[Consequence, tuple[Reason | Fault, ...]] = {
     Consequence.WARNING: (Fault.SILENT, Fault.STRICT),
     Consequence.GREET_AGAIN: (
         *(Fault.OFFLINE, Fault.OTHER_IDENTITY),
-        *(Reason.NO_KEY, Reason.NO_SECRETS, Reason.TOO_LATE),
+        *(Reason.NO_KEY, Reason.NO_SECRETS, Reason.TOO_LATE, Reason.BLINDERS),
     ),
     Consequence.BACK_OFF: (
         *(Fault.UNPROTECTED, Fault.VERSION, Fault.OTHER_INPUTS, Reason.INPUTS, Reason.STORAGE),
@@ -123,6 +123,8 @@ class Standing:
 
     def greeted(self) -> None:
         self.succeeded("greet")
+        if self.failure == Failure(Fault.OTHER_IDENTITY) and not self.keeps_failing:
+            self.failure = None
         self._move(State.READY)
 
     def succeeded(self, step: str) -> None:

@@ -10,9 +10,10 @@ from flower_ppfl.core.protocol import blinding, metrics
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.models import GlobalModel, body_digest
 from flower_ppfl.core.protocol.outcome import Arrays
-from flower_ppfl.core.protocol.server.collection import Collection, PhaseFailed, Sum
+from flower_ppfl.core.protocol.server.collection import Collection, PhaseFailed
 from flower_ppfl.core.protocol.server.directory import Directory
 from flower_ppfl.core.protocol.server.enrolment import FEWEST_TRIES
+from flower_ppfl.core.protocol.server.intake import Sum
 from flower_ppfl.core.protocol.server.link import Dispatch, Received
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.standing import Failure, Fault
@@ -23,11 +24,19 @@ WITNESSES = 2
 
 
 class Spoiled(PhaseFailed):
-    """The sum is not that of well-formed uploads."""
+    """The sum is not that of well-formed uploads, or has moved the model too far."""
+
+    def __init__(self, reason: m.Reason = m.Reason.CHECK_FAILED) -> None:
+        super().__init__(reason.value)
+        self.reason = reason
 
 
 def insist(
-    directory: Directory, step: str, dispatches: Mapping[Peer, Dispatch], optional: Among[Peer] = ()
+    directory: Directory,
+    step: str,
+    dispatches: Mapping[Peer, Dispatch],
+    optional: Among[Peer] = (),
+    work_seconds: float = 0,
 ) -> dict[Peer, Received[Any] | Failure]:
     """Repeat each order unchanged, through lost messages and restarts, until patience runs out."""
     link, patience = directory.link, directory.patience
@@ -37,7 +46,7 @@ def insist(
     deadline, timeout, tries = link.transport.now() + patience, patience / 4, 0
     while True:
         answers |= link.ask(
-            step, {peer: dispatches[peer] for peer in waiting if peer.ready}, timeout
+            step, {peer: dispatches[peer] for peer in waiting if peer.ready}, timeout + work_seconds
         )
         waiting = [
             peer for peer in waiting if peer not in optional and _may_yet_answer(answers[peer])
@@ -47,12 +56,10 @@ def insist(
             break
         timeout = min(patience, timeout * 1.5)
         link.transport.sleep(1)
-        directory.refresh(needed=not all(peer.ready for peer in waiting))
+        directory.refresh(awaited=waiting)
     for peer, answer in answers.items():
         if isinstance(answer, Failure):
-            link.note_failure(peer, step, answer, vital=peer in waiting)
-        else:
-            peer.standing.succeeded(step)
+            link.note_failure(peer, step, answer, vital=peer not in optional)
     return answers
 
 
@@ -83,6 +90,10 @@ class Unblinding:
             self._sum.running.blinded_ciphertexts() if self._sum and self.decrypt else b""
         )
 
+    @property
+    def step(self) -> str:
+        return "unblind metrics" if self.collection.phase is m.Phase.EVALUATE else "unblind"
+
     def decryptors(self) -> list[Peer]:
         """The key holders that are yet to be asked, first those that are asked anyway."""
         peers = dict.fromkeys([*self.collection.blinders, *self.collection.uploads])
@@ -98,7 +109,9 @@ class Unblinding:
     ) -> None:
         if isinstance(answer, m.Refusal):
             answer = Failure(answer.reason, culprits=answer.culprits)
-            self.collection.enrolment.link.note_failure(peer, "unblind", answer)
+            self._note_refusal(peer, answer)
+        elif not isinstance(answer, Failure):
+            peer.standing.succeeded(self.step)
         self._answers[peer] = answer if isinstance(answer, Failure) else (answer, factors)
 
     def note_decrypted(self, peer: Peer, answer: Received[m.Unblinded] | Failure) -> None:
@@ -111,25 +124,23 @@ class Unblinding:
 
     def unblind(self) -> tuple[GlobalModel, bytes] | None:
         """Set the collection's totals, and return its aggregate if it has arrays."""
-        c, answers = self.collection, []
+        c, masks, factors = self.collection, [], []
         for blinder, answer in self._answers.items():
             if isinstance(answer, Failure):
-                self._bar_forgers(answer)
                 raise PhaseFailed(f"the blinder {blinder} gave no answer: {answer}")
-            answers.append(answer)
-        try:
-            masks = [answer.metric_masks for answer, _ in answers]
-            summing = c.phase is m.Phase.SUM
-            c.totals = metrics.unblind(
-                list(c.uploads.values()), self.openings, masks, summing=summing
-            )
-            if self._sum is None:
-                return None
-            count, n = self._sum.cipher.blinded_count, self._sum.cipher.public_key.n
-            each = [blinding.unpack_residues(factors, count, n) for _, factors in answers]
-        except MalformedError as error:
-            raise PhaseFailed(f"a blinder's answer is malformed: {error}") from None
-        self._factors = blinding.add_vectors(each, count, n)
+            try:
+                masks.append(self._masks(answer[0]))
+                factors.append(self._residues(answer[1]))
+            except MalformedError as error:
+                failure = Failure(Fault.GARBLED, str(error))
+                c.enrolment.link.note_failure(blinder, self.step, failure, vital=True)
+                raise PhaseFailed(f"the blinder {blinder} gave no answer: {failure}") from None
+        summing = c.phase is m.Phase.SUM
+        c.totals = metrics.unblind(list(c.uploads.values()), self.openings, masks, summing=summing)
+        if self._sum is None:
+            return None
+        cipher = self._sum.cipher
+        self._factors = blinding.add_vectors(factors, cipher.blinded_count, cipher.public_key.n)
         body = self._sum.running.unblind(self._factors)
         return GlobalModel.of(self._header(body)), body
 
@@ -138,7 +149,7 @@ class Unblinding:
         assert self._sum is not None
         cipher, encoding, (decrypted, data) = self._sum.cipher, self._sum.encoding, self._agreed()
         try:
-            blinded = blinding.unpack_residues(data, cipher.blinded_count, n := cipher.public_key.n)
+            blinded, n = self._residues(data), cipher.public_key.n
             return cipher.decode(
                 [
                     (value - factor) % n
@@ -153,7 +164,7 @@ class Unblinding:
                 check_mask=int.from_bytes(decrypted.check_mask),
             )
         except (MalformedError, VerificationError):
-            raise Spoiled(m.Reason.CHECK_FAILED.value) from None
+            raise Spoiled from None
 
     def _agreed(self) -> tuple[m.Decrypted, bytes]:
         directory = self.collection.enrolment.directory
@@ -163,7 +174,7 @@ class Unblinding:
                 if answers.count(answer) >= WITNESSES and not isinstance(answer, Failure):
                     return answer
             if answers.count(Failure(m.Reason.CHECK_FAILED)) >= WITNESSES:
-                raise Spoiled(m.Reason.CHECK_FAILED.value)
+                raise Spoiled
             # Those whose answer was lost are asked again, and one more besides.
             lost = [p for p, answer in self._decrypted.items() if isinstance(answer, Failure)]
             directory.refresh()
@@ -176,11 +187,30 @@ class Unblinding:
             self.question.attempt, self._cohort, self._sum.encoding, body_digest(body)
         )
 
-    def _bar_forgers(self, failure: Failure) -> None:
-        c = self.collection
-        for peer in c.uploads:
-            if peer.identity in failure.culprits:
-                c.enrolment.link.note_failure(peer, c.phase, Failure(Fault.BAD_MAC))
+    def _masks(self, answer: m.Answer) -> bytes:
+        """Try one blinder's masks by themselves, so that a malformed answer has a name."""
+        upload = next(iter(self.collection.uploads.values()))
+        metrics.unblind([upload], self.openings, [answer.metric_masks], summing=True)
+        return answer.metric_masks
+
+    def _residues(self, data: bytes) -> list[int]:
+        if self._sum is None:
+            return []
+        cipher = self._sum.cipher
+        return blinding.unpack_residues(data, cipher.blinded_count, cipher.public_key.n)
+
+    def _note_refusal(self, blinder: Peer, failure: Failure) -> None:
+        """Bar those whom it accuses of a bad MAC, unless they are most. Else, replace it."""
+        c, link = self.collection, self.collection.enrolment.link
+        accused = [peer for peer in c.uploads if peer.identity in failure.culprits]
+        if 0 < 2 * len(accused) <= len(c.uploads):
+            for peer in accused:
+                link.note_failure(peer, c.phase, Failure(Fault.BAD_MAC, f"says {blinder}"))
+        else:
+            # After a loss of secrets, a greeting is all that it needs.
+            link.note_failure(
+                blinder, self.step, failure, vital=failure.cause is not m.Reason.NO_SECRETS
+            )
 
 
 def ask(
@@ -200,11 +230,15 @@ def ask(
             directory.link.public_key.to_bytes(), tuple(p.question for p in its_phases), decrypt
         )
         dispatches[peer] = Dispatch(order, bodies)
-    step = "unblind metrics" if phases[0].collection.phase is m.Phase.EVALUATE else "unblind"
     optional = [peer for peer in asked if not asked[peer]]
-    for peer, answer in insist(directory, step, dispatches, optional).items():
+    # Decrypting takes no longer than encrypting did, which for a large model is minutes.
+    work_seconds = (phases[0].collection.quickest or 0) if decryptors else 0
+    for peer, answer in insist(
+        directory, phases[0].step, dispatches, optional, work_seconds
+    ).items():
         if isinstance(answer, Received) and len(answer.result.answers) != len(asked[peer]):
             answer = Failure(Fault.GARBLED)
+            directory.link.note_failure(peer, phases[0].step, answer, vital=True)
         for index, phase in enumerate(asked[peer]):
             if isinstance(answer, Failure):
                 phase.note_answer(peer, answer, b"")

@@ -1,19 +1,16 @@
 """Deciding which rounds entered the model, and when a run has stopped getting anywhere."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from flower_ppfl.core.protocol.messages import Phase
-from flower_ppfl.core.protocol.server.directory import Directory
+from flower_ppfl.core.protocol.messages import Phase, Reason
+from flower_ppfl.core.protocol.server.collection import Collection
+from flower_ppfl.core.protocol.server.peer import Peer
+from flower_ppfl.core.protocol.server.revealing import KeyHolders
 from flower_ppfl.core.protocol.server.spoilers import Search
 from flower_ppfl.core.protocol.server.standing import Failure, Fault
-from flower_ppfl.core.protocol.server.training import (
-    Contributor,
-    Snapshot,
-    Training,
-    TrainingStore,
-    Verdict,
-)
+from flower_ppfl.core.protocol.server.training import Contributor, Snapshot, Verdict
+from flower_ppfl.core.protocol.server.unblinding import WITNESSES
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.logs import logger
 
@@ -21,9 +18,11 @@ _FAILURES_IN_A_ROW = 3
 
 
 class Verdicts:
-    def __init__(self, training: Training, store: TrainingStore, directory: Directory) -> None:
-        self._training, self._store, self._directory = training, store, directory
-        self.search = Search(directory.link.terms.min_cohort)
+    def __init__(self, holders: KeyHolders) -> None:
+        self._holders, self._directory = holders, holders.enrolment.directory
+        self._training, self._store = holders.models.training, holders.models.store
+        self._link = self._directory.link
+        self.search = Search(self._link.terms.min_cohort)
         self._failed: Verdict | None = None
         self._failures_in_a_row = 0
 
@@ -39,24 +38,38 @@ class Verdicts:
                 f"The last round, {failed.round}, failed, because {failed.problem}."
             )
 
-    def count(self, accepted: int, rejections: Sequence[Failure]) -> bool:
-        """Count the nodes' verdicts on the candidate. Return False if we went back a model.
+    def judge(self, collection: Collection) -> bool:
+        """Wait for a phase, whose nodes also check its model. Return False if that is rejected."""
+        collection.wait()
+        training, rejections = self._training, collection.rejections
+        if training.candidate and training.candidate.model == collection.model:
+            self._count(len(collection.accepted), rejections, quorum=WITNESSES)
+        if collection.model == training.good.model:
+            self._blame(collection.phase, rejections)
+        elif collection.model != training.newest.model:
+            collection.problem = "its model was rejected"
+            return False
+        elif rejections:
+            collection.problem = "the nodes gave no clear verdict on the global model"
+        return True
 
-        Honest nodes all agree, so the majority decides, and one liar cannot.
-        """
-        candidate = self._training.candidate
-        if candidate is None or not (accepted or rejections):
-            return True
-        assert candidate.model.aggregate is not None
-        run_id = candidate.model.aggregate.attempt.terms.run_id
-        if passed := accepted >= len(rejections):
-            self.search.passed([member.identity for member in candidate.cohort])
-            self.settle(candidate, Verdict(run_id, candidate.round, candidate.cohort))
-        else:
-            self._training.candidate = None
-            [(cause, _)] = Counter(why.cause for why in rejections).most_common(1)
-            self.spoiled(run_id, candidate.round, candidate.cohort, cause.value)
-        return passed
+    def verify(self) -> None:
+        """Have the candidate judged now, by its own cohort if that is there."""
+        if candidate := self._training.candidate:
+            cohort = [self._directory.find(member.identity) for member in candidate.cohort]
+            self.hand_over([peer for peer in cohort if peer], end=False)
+
+    def hand_over(self, peers: Sequence[Peer], *, end: bool) -> set[Peer]:
+        """Have nodes check and keep the newest model. Return those that did."""
+        training, model = self._training, self._training.newest.model
+        saved, rejections = self._holders.save(model, peers, end=end)
+        if training.candidate:
+            self._count(len(saved), rejections, quorum=1)
+        if model == training.good.model:
+            self._blame("save", rejections)
+        if training.candidate or (model == training.good.model and not saved):
+            raise TrainingError("The nodes could not verify and save the model. See their logs.")
+        return saved
 
     def settle(self, good: Snapshot, verdict: Verdict | None = None) -> None:
         self._training.good, self._training.candidate = Snapshot(good.round, good.model), None
@@ -66,12 +79,17 @@ class Verdicts:
         self._store.save(self._training)
 
     def spoiled(
-        self, run_id: int, server_round: int, cohort: Sequence[Contributor], problem: str
+        self, run_id: int, server_round: int, cohort: Sequence[Contributor], reason: Reason
     ) -> None:
         spoiler, progress = self.search.failed([member.identity for member in cohort])
         if spoiler and (peer := self._directory.find(spoiler)):
-            self._directory.link.note_failure(peer, Phase.TRAIN, Failure(Fault.SPOILER))
-        problem += ", so a node or a blinder spoiled the sum, or the server altered it"
+            self._link.note_failure(peer, Phase.TRAIN, Failure(Fault.SPOILER))
+        if reason is Reason.TOO_FAR:
+            problem = f"{reason.value}, so a node poisoned it, or max_change is too small"
+        else:
+            problem = (
+                f"{reason.value}, so a node or a blinder spoiled the sum, or the server altered it"
+            )
         self.fail(Verdict(run_id, server_round, problem=problem), progress=progress)
 
     def fail(self, verdict: Verdict, *, progress: bool = False) -> None:
@@ -88,3 +106,25 @@ class Verdicts:
             raise TrainingError(
                 f"{_FAILURES_IN_A_ROW} rounds in a row failed, the last because {verdict.problem}."
             )
+
+    def _count(self, accepted: int, rejections: Mapping[Peer, Failure], *, quorum: int) -> None:
+        """Honest nodes all agree, so a majority decides. Without one, the candidate stays."""
+        candidate = self._training.candidate
+        assert candidate is not None
+        assert candidate.model.aggregate is not None
+        if accepted == len(rejections) or max(accepted, len(rejections)) < quorum:
+            return
+        run_id = candidate.model.aggregate.attempt.terms.run_id
+        if accepted > len(rejections):
+            self.search.passed([member.identity for member in candidate.cohort])
+            self.settle(candidate, Verdict(run_id, candidate.round, candidate.cohort))
+        else:
+            self._training.candidate = None
+            [(cause, _)] = Counter(why.cause for why in rejections.values()).most_common(1)
+            assert isinstance(cause, Reason)
+            self.spoiled(run_id, candidate.round, candidate.cohort, cause)
+
+    def _blame(self, step: str, rejections: Mapping[Peer, Failure]) -> None:
+        """Rejecting a good model is the node's own failure."""
+        for peer, failure in rejections.items():
+            self._link.note_failure(peer, step, failure)

@@ -1,0 +1,29 @@
+"""The end of a session, however it came about."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.server.enrolment import Enrolment
+from flower_ppfl.core.protocol.server.link import Dispatch
+from flower_ppfl.core.protocol.server.peer import Peer
+from flower_ppfl.errors import TrainingError
+from flower_ppfl.logs import logger
+
+_LAST_REPLY_SECONDS = 30
+
+
+def end_session(enrolment: Enrolment, involved: Collection[Peer], *, wait: bool) -> None:
+    """Have these nodes erase the session's secrets, and list the nodes that kept failing."""
+    directory, link = enrolment.directory, enrolment.link
+    # A greeting would make a node that fails its work look well.
+    absent = {p: p.standing.failure for p in directory.known if p.standing.keeps_failing}
+    with suppress(TrainingError):
+        if wait and not all(peer.ready for peer in involved):
+            directory.refresh()  # It may have restarted under a new id.
+    peers = [p for p in directory.connected if p in involved or p.holdings.attachments]
+    trip = link.send("end", dict.fromkeys(peers, Dispatch(m.End(None))))
+    if wait:
+        list(link.receive(trip, min(directory.patience, _LAST_REPLY_SECONDS), rolling=True))
+    for peer, failure in (absent | enrolment.left_out).items():
+        logger.warning("Left out to the end, %s: %s.", peer, failure)
