@@ -1,25 +1,28 @@
 """A server that departs from the protocol is caught, and no node trains on what it made."""
 
-import dataclasses
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from flwr.app import ConfigRecord, Message, RecordDict
 
 from flower_ppfl import load_model
-from flower_ppfl.core.ciphers.pad import Masked
+from flower_ppfl.core.ciphers.cipher import make_cipher
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.protocol.models import GlobalModel
-from flower_ppfl.core.protocol.server import rounds
-from flower_ppfl.core.protocol.server.ending import NotDisclosed
-from flower_ppfl.core.protocol.server.lineage import Lineage, Snapshot
-from flower_ppfl.core.protocol.server.link import Response
+from flower_ppfl.core.protocol import wire
+from flower_ppfl.core.protocol.models import GlobalModel, body_digest
+from flower_ppfl.core.protocol.server.collection import Job, Task
+from flower_ppfl.core.protocol.server.link import Dispatch, Received
+from flower_ppfl.core.protocol.server.session import Session, Settings
+from flower_ppfl.core.protocol.server.training import MemoryStore, Training
 from flower_ppfl.errors import TrainingError
-from flower_ppfl.strategies.run import Run
+from flower_ppfl.strategies.transport import GridTransport
 from tests.apps import (
     CIPHERS,
     INITIAL,
     Toy,
     assert_same,
+    bodies_in,
     journal,
     no_evaluation,
     reply_in,
@@ -30,231 +33,241 @@ from tests.apps import (
 from tests.grid import MemoryGrid
 
 
-def on_ciphertexts(trial, body, change):
-    size, square = trial._key.ciphertext_size, trial._key.nsquare
-    start = len(body) - trial._cipher.blinded_count * size
-    numbers = [int.from_bytes(body[at : at + size]) for at in range(start, len(body), size)]
-    return body[:start] + b"".join((c % square).to_bytes(size) for c in change(numbers))
+class Cheat:
+    """A server that plays honest rounds, and can send any order besides."""
+
+    def __init__(self, grid, cipher="paillier", reveal="never"):
+        settings = Settings(grid.run_id, m.Reveal(reveal), 3, cipher, 2048, 20, 60)
+        self.store = MemoryStore()
+        training = Training.begin(INITIAL, self.store)
+        self.session = Session(settings, GridTransport(grid, 1), training, self.store)
+        self.session.enrol(3)
+        self.peers, self.key = self.session.trainers(), self.session.link.public_key
+
+    def play(self, number):
+        """Return the round's aggregate and its body, which no node has seen yet."""
+        content = RecordDict({"config": ConfigRecord({"server-round": number})})
+        tasks = {
+            p.node_id: Task(Message(content, p.node_id, "train"), "arrays") for p in self.peers
+        }
+        self.collection = self.session.train(Job(number, tasks, "num-examples", 60))
+        self.session.unblind(self.collection)
+        model = self.session.training.newest.model
+        return model, self.store.body(model)
+
+    def ask(self, order, bodies=None, peers=None):
+        dispatches = dict.fromkeys(peers or self.peers, Dispatch(order, bodies or {}))
+        answers = self.session.link.ask("cheat", dispatches, 60).values()
+        return [a.result if isinstance(a, Received) else a.cause for a in answers]
+
+    def offer(self, header, body):
+        model = GlobalModel.of(replace(header, body=body_digest(body)))
+        return self.ask(m.Save(m.Delivery(model.frame)), {m.Body.MODEL: body})
+
+    def sum_of(self, header, bodies):
+        cipher = make_cipher(header.attempt.terms.cipher, header.encoding.words, self.key)
+        total = cipher.start_sum()
+        for body in bodies:
+            total.add(body)
+        return total.unblind([0] * cipher.blinded_count)
 
 
-def add_to_one_value(trial, model):
-    """Both ciphers let anyone add to a value, here about 1e-6 to the first one's mean."""
-    if trial._cipher.name == "hybrid":
-        body = bytearray(model.body)
-        Masked.view(body, trial._cipher.parameters).low[0] ^= 1 << 21
-        return model.header.origin, bytes(body)
-    shift = 1 + trial._key.n * 512
-    return model.header.origin, on_ciphertexts(trial, model.body, lambda c: [c[0] * shift, *c[1:]])
+def uploads(grid, server_round):
+    asked = {s.metadata.message_id for s in grid.sent if step_of(s) == ("train", server_round)}
+    replies = [r for r in grid.received if r.metadata.reply_to_message_id in asked]
+    return [bodies_in(reply)[m.Body.UPLOAD] for reply in replies]
 
 
-def double_the_sum(trial, model):
-    total = trial._cipher.start_sum()
-    total.add(model.body), total.add(model.body)
-    return model.header.origin, total.unblind([0] * trial._cipher.blinded_count)
+def add_to_one_value(cheat, grid, header, body):
+    """Both ciphers let anyone add to a value."""
+    if header.attempt.terms.cipher == "hybrid":
+        return header, bytes([body[0] ^ 1]) + body[1:]
+    size, key = cheat.key.ciphertext_size, cheat.key
+    first = int.from_bytes(body[:size]) * (1 + key.n * 512) % key.nsquare
+    return header, first.to_bytes(size) + body[size:]
 
 
-def halve_the_weights(trial, model):
-    origin = model.header.origin
-    cohort = tuple(dataclasses.replace(share, weight=share.weight / 2) for share in origin.cohort)
-    return m.Origin(origin.attempt, cohort), model.body
+def double_the_sum(cheat, grid, header, body):
+    return header, cheat.sum_of(header, [body, body])
 
 
-def hide_a_member(trial, model):
-    return m.Origin(model.header.origin.attempt, model.header.origin.cohort[1:]), model.body
+def add_an_upload_twice(cheat, grid, header, body):
+    return header, cheat.sum_of(header, [body, uploads(grid, 3)[0]])
 
 
-def relabel_the_last_aggregate(trial, model):
-    return model.header.origin, trial._model.body or model.body[::-1]
+def replay_an_upload(cheat, grid, header, body):
+    return header, cheat.sum_of(header, [body, uploads(grid, 2)[0]])
 
 
-def cheat_on_sum(monkeypatch, forge, server_round=2):
-    honest = rounds._Trial.unblind
-
-    def unblind(trial):
-        tally = honest(trial)
-        if tally.aggregate and trial._attempt.round == server_round:
-            origin, body = forge(trial, tally.aggregate)
-            tally.aggregate = GlobalModel.of(tally.aggregate.header.layout, origin, body)
-        return tally
-
-    monkeypatch.setattr(rounds._Trial, "unblind", unblind)
+def lower_the_weights(cheat, grid, header, body):
+    cohort = tuple(replace(member, weight=member.weight * 0.99) for member in header.cohort)
+    return replace(header, cohort=cohort), body
 
 
-def assert_only_round_two_was_lost(toy, result):
-    assert "not that of their uploads" in journal().rounds[2].failure
-    for call in toy.calls:
-        assert_same(call.received, INITIAL if call.round == 1 else toy.mean(1))
-    for server_round, model in toy.evaluated:
-        assert_same(model, toy.mean({2: 1}.get(server_round, server_round)))
-    assert_same(result.arrays, toy.mean(3))
+def hide_a_member(cheat, grid, header, body):
+    return replace(header, cohort=header.cohort[1:]), body
+
+
+def relabel_the_last_aggregate(cheat, grid, header, body):
+    return header, cheat.store.body(cheat.session.training.good.model)
+
+
+def swap_in_the_last_plan(cheat, grid, header, body):
+    return replace(header, encoding=cheat.session.training.good.model.header.encoding), body
+
+
+def rename_the_arrays(cheat, grid, header, body):
+    layout = header.encoding.layout
+    renamed = replace(layout, arrays=tuple(replace(s, name=s.name + "2") for s in layout.arrays))
+    return replace(header, encoding=replace(header.encoding, layout=renamed)), body
+
+
+FORGERIES = [
+    *(add_to_one_value, double_the_sum, add_an_upload_twice, replay_an_upload, lower_the_weights),
+    *(hide_a_member, relabel_the_last_aggregate, swap_in_the_last_plan, rename_the_arrays),
+]
 
 
 @pytest.mark.parametrize("cipher", CIPHERS)
-@pytest.mark.parametrize(
-    "forge",
-    [
-        add_to_one_value,
-        double_the_sum,
-        halve_the_weights,
-        hide_a_member,
-        relabel_the_last_aggregate,
-    ],
-)
-def test_a_forged_sum_costs_its_round_and_no_more(cipher, forge, monkeypatch, caplog):
-    cheat_on_sum(monkeypatch, forge)
+@pytest.mark.parametrize("forge", FORGERIES)
+def test_a_forged_sum_is_refused_and_uses_up_the_nodes_one_verdict(cipher, forge):
+    """Each verdict on an altered sum would tell the server something about the plaintext."""
     toy = Toy()
     with MemoryGrid(toy.app, 4) as grid:
-        result = train(grid, rounds=3, cipher=cipher)
-    assert_only_round_two_was_lost(toy, result)
-    assert "Round 2 failed" in caplog.text
-
-
-@pytest.mark.parametrize("cipher", CIPHERS)
-@pytest.mark.parametrize("trick", ["double", "replay", "swap"])
-def test_a_misused_upload_is_caught(cipher, trick, monkeypatch):
-    honest, bodies = rounds._Trial._fold, {}
-
-    def fold(trial, peer, response):
-        number = trial._attempt.round
-        bodies.setdefault(number, []).append(response.body)
-        if trial._sum and number == 2 and len(bodies[2]) == 2:
-            if trick == "double":
-                trial._sum.add(response.body)
-            else:
-                response = Response(
-                    response.result, bodies[1][1] if trick == "replay" else bodies[2][0]
-                )
-        return honest(trial, peer, response)
-
-    monkeypatch.setattr(rounds._Trial, "_fold", fold)
-    toy = Toy()
-    with MemoryGrid(toy.app) as grid:
-        result = train(grid, no_evaluation(), rounds=3, cipher=cipher)
-    assert_only_round_two_was_lost(toy, result)
-
-
-@pytest.mark.parametrize("reveal", ["never", "final", "every-round"])
-def test_a_forged_last_sum_is_neither_saved_nor_revealed(reveal, monkeypatch):
-    cheat_on_sum(monkeypatch, add_to_one_value)
-    toy = Toy()
-    with MemoryGrid(toy.app) as grid:
-        result = train(grid, no_evaluation(), reveal=reveal)
-    assert journal().rounds[2].failure
-    assert_same(load_model() if reveal == "never" else result.arrays, toy.mean(1))
-
-
-def test_a_run_whose_only_sum_is_forged_raises(monkeypatch):
-    cheat_on_sum(monkeypatch, add_to_one_value, server_round=1)
-    with MemoryGrid(Toy().app) as grid, pytest.raises(TrainingError, match="No round succeeded"):
-        train(grid, rounds=1)
-
-
-@pytest.mark.parametrize("cipher", CIPHERS)
-@pytest.mark.parametrize("old", [0, 1], ids=["a plain model", "an older aggregate"])
-def test_an_old_model_is_refused(cipher, old, monkeypatch):
-    honest, history = Run.play, []
-
-    def play(run, number):
-        history.append(run._lineage.newest)
-        if number == 3:
-            run._lineage.good, run._lineage.candidate = history[old], None
-        honest(run, number)
-
-    monkeypatch.setattr(Run, "play", play)
-    toy = Toy()
-    with MemoryGrid(toy.app) as grid, pytest.raises(TrainingError):
-        train(grid, rounds=3, cipher=cipher, reveal="never")
-    assert {call.round for call in toy.calls} == {1, 2}
-    assert m.Reason.STALE_MODEL.value in journal().rounds[3].failure
+        cheat = Cheat(grid, cipher)
+        cheat.play(1), cheat.play(2)
+        model, body = cheat.play(3)
+        assert cheat.offer(*forge(cheat, grid, model.header, body)) == [m.Reason.CHECK_FAILED] * 4
+        assert cheat.offer(model.header, body) == [m.Reason.CHECK_FAILED] * 4
     assert_same(load_model(), toy.mean(2))
 
 
-def test_a_node_judges_one_sum_for_each_attempt(monkeypatch):
-    """Each verdict on an altered sum would tell the server something about the plaintext."""
-    honest, true_sums = Lineage.propose, []
-
-    def propose(lineage, candidate):
-        true_sums.append(candidate)
-        model = candidate.model
-        forged = GlobalModel.of(model.header.layout, model.header.origin, model.body[::-1])
-        honest(lineage, Snapshot(candidate.round, forged))
-
-    def finish(run, num_rounds):
-        assert run._ending.save_on_nodes() == 0
-        honest(run._lineage, true_sums[0])
-        assert run._ending.save_on_nodes() == 0
-
-    monkeypatch.setattr(Lineage, "propose", propose)
-    monkeypatch.setattr(Run, "finish", finish)
-    with MemoryGrid(Toy().app) as grid:
-        train(grid, no_evaluation(), rounds=1)
-    assert [reply_in(r).result for r in grid.received[-3:]] == [
-        m.Refusal(m.Reason.CHECK_FAILED)
-    ] * 3
-
-
-def test_under_never_no_node_reveals_the_model(monkeypatch):
-    def finish(run, num_rounds):
-        with pytest.raises(TrainingError, match="reveal does not allow"):
-            run._ending.close(run._lineage.newest.model)
-        run._reveal_newest()
-
-    monkeypatch.setattr(Run, "finish", finish)
-    with MemoryGrid(Toy().app) as grid, pytest.raises(TrainingError, match="reveal does not allow"):
-        train(grid, reveal="never")
-
-
-def test_under_final_a_reveal_needs_every_blinders_close_and_ends_the_key(monkeypatch):
-    honest = Run.play
-
-    def play(run, number):
-        honest(run, number)
-        if number == 1:
-            model = run._lineage.newest.model
-            closures = run._ending.close(model)
-            for too_few in [(), closures[:1], closures[:1] * 2]:
-                with pytest.raises(NotDisclosed, match="lacks a blinder"):
-                    run._ending.disclose(model, too_few)
-            assert_same(run._ending.disclose(model, closures), toy.mean(1))
-
-    monkeypatch.setattr(Run, "play", play)
+@pytest.mark.parametrize("cipher", CIPHERS)
+def test_the_true_sum_is_taken_and_then_no_older_or_plain_model(cipher):
     toy = Toy()
-    with MemoryGrid(toy.app, 6) as grid:
-        result = train(grid, no_evaluation())
-    assert m.Reason.CLOSED.value in journal().rounds[2].failure
-    assert_same(result.arrays, toy.mean(1))
+    with MemoryGrid(toy.app) as grid:
+        cheat = Cheat(grid, cipher)
+        old, newest = cheat.play(1), cheat.play(2)
+        assert cheat.offer(newest[0].header, newest[1]) == [m.Done()] * 3
+        for model, body in [old, GlobalModel.plain(INITIAL), GlobalModel.plain(toy.mean(1), 9)]:
+            assert cheat.offer(model.header, body) == [m.Reason.STALE_MODEL] * 3
+    assert_same(load_model(), toy.mean(2))
+
+
+def test_a_key_serves_only_the_starting_model_that_it_was_made_for():
+    with MemoryGrid(Toy().app) as grid:
+        cheat = Cheat(grid)
+        model, body = cheat.play(1)
+        other = GlobalModel.plain({name: array + 1 for name, array in INITIAL.items()})[0]
+        cheat.session.link.terms = replace(cheat.session.terms, start=other.id)
+        assert cheat.offer(model.header, body) == [m.Reason.MALFORMED] * 3
+
+
+def disclose(model, closures=()):
+    return m.Disclose(m.Delivery(model.frame), tuple(closures), hash_only=False)
+
+
+@pytest.mark.parametrize("reveal", ["never", "final"])
+@pytest.mark.parametrize("claimed", ["the same", "every-round", "a sum"])
+def test_a_key_that_hides_the_model_decrypts_nothing_for_the_server(reveal, claimed):
+    with MemoryGrid(Toy().app, [{"ppfl-allow-loosening": True}] * 3) as grid:
+        cheat = Cheat(grid, reveal=reveal)
+        model, body = cheat.play(1)
+        link = cheat.session.link
+        if claimed != "the same":
+            link.terms = replace(
+                link.terms, reveal=m.Reveal.EVERY_ROUND, summing=claimed == "a sum"
+            )
+        header = replace(model.header, attempt=replace(model.header.attempt, terms=link.terms))
+        order = m.Unblind(cheat.key.to_bytes(), (), m.Decrypt(header))
+        answers = cheat.ask(order, {m.Body.CIPHERTEXTS: body})
+    reason = m.Reason.NO_KEY if claimed == "a sum" else m.Reason.REVEAL
+    assert [answer.decrypted for answer in answers] == [m.Refusal(reason)] * 3
+
+
+def test_under_never_no_node_closes_the_key_or_reveals_the_model():
+    with MemoryGrid(Toy().app) as grid:
+        cheat = Cheat(grid)
+        model, body = cheat.play(1)
+        assert cheat.ask(m.Close(model.id)) == [m.Reason.REVEAL] * 3
+        assert cheat.ask(disclose(model), {m.Body.MODEL: body}) == [m.Reason.REVEAL] * 3
+
+
+def test_under_final_a_reveal_needs_every_blinders_closure_and_ends_the_key():
+    with MemoryGrid(Toy().app, 6) as grid:
+        cheat = Cheat(grid, reveal="final")
+        model, body = cheat.play(1)
+        blinders, others = cheat.peers[:3], cheat.peers[3:]
+        closures = [closed.closure for closed in cheat.ask(m.Close(model.id), peers=blinders)]
+        for too_few in [(), closures[:2], closures[:1] * 3]:
+            assert (
+                cheat.ask(disclose(model, too_few), {m.Body.MODEL: body}, others)
+                == [m.Reason.BLINDERS] * 3
+            )
+        [answer] = cheat.ask(disclose(model, closures), {m.Body.MODEL: body}, others[:1])
+        assert isinstance(answer, m.Disclosed)
+        assert cheat.ask(m.Close(bytes(32)), peers=blinders) == [m.Reason.CLOSED] * 3
+        cheat.play(2)
+    assert cheat.collection.problem
+    assert m.Reason.CLOSED in {failure.cause for failure in cheat.collection.dropped.values()}
 
 
 class _Saboteur(MemoryGrid):
-    """The last node signs whatever `spoil` makes of its upload in round 1."""
+    """One node signs whatever `spoil` makes of its result at one step."""
+
+    step, who = ("train", 1), -1
 
     def deliver(self, node, message):
         reply = self.handle(node, message)
-        if node is self.nodes[-1] and step_of(message) == ("train", 1):
-            body = reply.content["flower-ppfl"]["body"].data
-            reply = resigned(node, reply, *self.spoil(reply_in(reply).result, body))
+        if node is self.nodes[self.who] and step_of(message) == self.step:
+            reply = resigned(node, reply, *self.spoil(reply_in(reply).result, bodies_in(reply)))
         return [(0, reply)]
 
 
-def with_ticket(upload, **changes):
-    return dataclasses.replace(upload, ticket=dataclasses.replace(upload.ticket, **changes))
+def on_body(change):
+    return lambda result, bodies: (result, {m.Body.UPLOAD: change(bodies[m.Body.UPLOAD])})
 
 
-def with_share(upload, **changes):
-    return with_ticket(upload, share=dataclasses.replace(upload.ticket.share, **changes))
+def on_upload(**changes):
+    return lambda upload, bodies: (replace(upload, **changes), bodies)
+
+
+def on_ticket(part, **changes):
+    def spoil(upload, bodies):
+        ticket = upload.ticket
+        changed = {part: replace(getattr(ticket, part), **changes)} if part else changes
+        return replace(upload, ticket=replace(ticket, **changed)), bodies
+
+    return spoil
+
+
+def of_huge_size(upload, bodies):
+    encoding = replace(wire.decode(m.Encoding, upload.encoding), words=2**31)
+    return replace(upload, encoding=wire.encode(encoding)), bodies
+
+
+def with_public(data):
+    return on_upload(records=(m.Record("metrics", m.RecordKind.METRICS, data, ()),))
 
 
 MALFORMED = {
-    "cut short": lambda upload, body: (upload, body[:-1]),
-    "too long": lambda upload, body: (upload, body + body),
-    "empty": lambda upload, body: (upload, b""),
-    "zero": lambda upload, body: (upload, body[:-512] + bytes(512)),
-    "past the modulus": lambda upload, body: (upload, body[:-512] + b"\xff" * 512),
-    "no MAC": lambda upload, body: (with_ticket(upload, macs=()), body),
-    "no weight": lambda upload, body: (with_share(upload, weight=0.0), body),
-    "another's name": lambda upload, body: (with_share(upload, identity=bytes(32)), body),
-    "bad metrics": lambda upload, body: (dataclasses.replace(upload, blinded_metrics=b"1"), body),
-    "wrong kind": lambda upload, body: (m.Saved(), body),
+    "cut short": on_body(lambda body: body[:-1]),
+    "too long": on_body(lambda body: body + body),
+    "empty": on_body(lambda body: b""),
+    "zero": on_body(lambda body: body[:-512] + bytes(512)),
+    "past the modulus": on_body(lambda body: body[:-512] + b"\xff" * 512),
+    "no MAC": on_ticket("", macs=()),
+    "no weight": on_ticket("member", weight=0.0),
+    "another's name": on_ticket("member", identity=bytes(32)),
+    "another encoding's ticket": on_ticket("conditions", encoding=bytes(32)),
+    "too many factors": on_ticket("conditions", factors=2**40),
+    "no encoding": on_upload(encoding=None),
+    "huge": of_huge_size,
+    "bad metrics": on_upload(blinded_metrics=b"1"),
+    "text as a metric": with_public(b'[["a", "text"]]'),
+    "deep public values": with_public(b"[" * 100_000),
+    "wrong kind": lambda upload, bodies: (m.Done(), bodies),
+    "asks for nothing": lambda upload, bodies: (m.Overflow(1.0, False, ()), {}),
 }
 
 
@@ -268,23 +281,72 @@ def test_a_malformed_upload_drops_that_node_alone(cipher, spoil):
     assert_same(result.arrays, toy.mean(1, [0, 1, 2]))
 
 
+def test_a_node_that_always_asks_for_wider_lanes_is_dropped_at_the_widest():
+    toy = Toy()
+    with _Saboteur(toy.app, 4) as grid:
+        grid.spoil = lambda upload, bodies: (m.Overflow(40.0, True, ()), {})
+        result = train(grid, no_evaluation(), rounds=1)
+    assert len(toy.calls) == 4
+    assert_same(result.arrays, toy.mean(1, [0, 1, 2]))
+
+
 def test_a_bad_mac_fails_the_round_and_bars_the_node():
     toy = Toy()
     with _Saboteur(toy.app, 4) as grid:
-        grid.spoil = lambda upload, body: (with_share(upload, weight=999.0), body)
+        grid.spoil = on_ticket("member", weight=99.0)
         result = train(grid, no_evaluation())
     assert m.Reason.BAD_TICKET.value in journal().rounds[1].failure
-    assert [call.partition for call in toy.calls if call.round == 2 and call.partition == 3] == []
+    assert [call.partition for call in toy.calls if call.round == 2] == [0, 1, 2]
     assert_same(result.arrays, toy.mean(2))
 
 
 @pytest.mark.parametrize("cipher", CIPHERS)
-def test_a_ciphertext_outside_the_subgroup_fails_the_round(cipher):
+@pytest.mark.parametrize("reveal", ["final", "every-round"])
+def test_a_ciphertext_outside_the_subgroup_fails_the_round(cipher, reveal):
     """A node that answered for it would give the key away."""
     toy = Toy()
     with _Saboteur(toy.app, 4) as grid:
-        grid.spoil = lambda upload, body: (upload, body[:-512] + (2).to_bytes(512))
-        result = train(grid, no_evaluation(), cipher=cipher, reveal="every-round")
+        grid.spoil = on_body(lambda body: body[:-512] + (2).to_bytes(512))
+        result = train(grid, no_evaluation(), cipher=cipher, reveal=reveal)
     assert m.Reason.CHECK_FAILED.value in journal().rounds[1].failure
     assert all(np.array_equal(call.received["bias"], INITIAL["bias"]) for call in toy.calls)
+    assert sum(m.Body.PLAINTEXTS in bodies_in(r) for r in grid.received) == 2 * (reveal != "final")
     assert_same(result.arrays, toy.mean(2))
+
+
+@pytest.mark.parametrize("reveal", ["never", "final", "every-round"])
+def test_a_spoiled_last_sum_is_neither_saved_nor_revealed(reveal):
+    toy = Toy()
+    with _Saboteur(toy.app) as grid, pytest.raises(TrainingError, match="last round, 2, failed"):
+        grid.step, grid.spoil = ("train", 2), on_body(lambda body: body[:-512] + (2).to_bytes(512))
+        train(grid, no_evaluation(), reveal=reveal)
+    assert not any(isinstance(reply_in(r).result, m.Closed | m.Disclosed) for r in grid.received)
+    if reveal != "every-round":
+        assert_same(load_model(), toy.mean(1))
+
+
+def false_mean(result, bodies):
+    lie = bytes(sum(array.nbytes for array in INITIAL.values()))
+    return m.Disclosed(body_digest(lie)), {m.Body.MODEL: lie} if bodies else {}
+
+
+def false_plaintexts(result, bodies):
+    return result, {**bodies, m.Body.PLAINTEXTS: bytes(len(bodies.get(m.Body.PLAINTEXTS, b"")))}
+
+
+@pytest.mark.parametrize("who", [0, 1])
+@pytest.mark.parametrize(
+    ("reveal", "step", "lie"),
+    [
+        ("final", ("disclose", None), false_mean),
+        ("every-round", ("unblind-train", 1), false_plaintexts),
+    ],
+)
+def test_one_node_cannot_reveal_a_false_mean(who, reveal, step, lie):
+    toy, told = Toy(), []
+    with _Saboteur(toy.app) as grid:
+        grid.who, grid.step = who, step
+        grid.spoil = lambda *truth: told.append(truth) or lie(*truth)
+        result = train(grid, no_evaluation(), rounds=1, reveal=reveal)
+    assert told, "the liar was asked, and its word alone would have been taken"
+    assert_same(result.arrays, toy.mean(1))

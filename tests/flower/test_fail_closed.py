@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import FedAvg
 from flower_ppfl.clients import BlindedPaillierMod
 from flower_ppfl.errors import ConfigError, TrainingError
 from flower_ppfl.flower_records import to_record
-from tests.apps import INITIAL, Toy, no_evaluation, train
+from tests.apps import INITIAL, Toy, no_evaluation, step_of, train
 from tests.grid import MemoryGrid
 
 SECRET = "patient 4711"
@@ -47,19 +47,22 @@ def test_nodes_without_the_mod_never_get_a_model_to_train():
     toy = Toy(mods=[])
     with MemoryGrid(toy.app) as grid, pytest.raises(TrainingError, match="Mend the") as error:
         train(grid)
-    assert "does not have the mod" in str(error.value)
-    assert "add nodes" not in str(error.value)
+    assert "lacks the mod" in str(error.value)
+    assert "Add nodes" not in str(error.value)
     assert toy.calls == []
 
 
-def test_a_node_that_answers_in_the_clear_stops_the_run_before_training():
+def test_a_node_that_answers_in_the_clear_is_left_out_before_training(caplog):
     careless = ClientApp()
     careless.train()(lambda message, context: Message(RecordDict(), reply_to=message))
     toy = Toy()
-    with MemoryGrid(toy.app, 4) as grid, pytest.raises(TrainingError, match="BlindedPaillierMod"):
+    with MemoryGrid(toy.app, 4) as grid:
         grid.nodes[3].app = careless
         train(grid)
-    assert toy.calls == []
+    assert {step_of(m)[0] for m in grid.sent if m.metadata.dst_node_id == grid.nodes[3].id} == {
+        "greet"
+    }
+    assert "does not have BlindedPaillierMod" in caplog.text
 
 
 def raises(message, context):
@@ -78,7 +81,7 @@ def replies_with_an_error(message, context):
 def test_an_error_stays_in_the_nodes_log(handler, caplog):
     with MemoryGrid(app_that(handler)) as grid, pytest.raises(TrainingError) as failure:
         train(grid, no_evaluation(), rounds=1)
-    assert "No round succeeded" in str(failure.value)
+    assert "The last round, 1, failed" in str(failure.value)
     assert "its ClientApp failed" in str(failure.value)
     assert not holds_secret(grid)
     assert SECRET in caplog.text
@@ -99,6 +102,8 @@ def test_a_stray_array_fails_the_node_and_is_not_sent():
 
 
 def test_text_and_arrays_beside_the_metrics_stay_on_the_node(caplog):
+    caplog.set_level("INFO", "flwr")
+
     def handler(message, context):
         evaluating = message.metadata.message_type == "evaluate"
         content = {
@@ -114,7 +119,7 @@ def test_text_and_arrays_beside_the_metrics_stay_on_the_node(caplog):
         result = train(grid, rounds=1)
     assert result.evaluate_metrics_clientapp[1]["loss"] == pytest.approx(2)
     assert not holds_secret(grid)
-    assert "stay on the node: notes" in caplog.text
+    assert "'notes' stays on the node" in caplog.text
 
 
 def status(message, context):
@@ -141,8 +146,17 @@ def test_a_named_type_still_gives_no_array_and_no_error_text(handler):
 
 @pytest.mark.parametrize("kind", ["train", "train.default", "evaluate", "get_parameters"])
 def test_the_protected_types_cannot_be_named(kind):
-    with pytest.raises(ConfigError, match="Remove it"):
-        BlindedPaillierMod(allow=[kind])
+    for option in ("allow", "sums"):
+        with pytest.raises(ConfigError, match="Remove it"):
+            BlindedPaillierMod(**{option: [kind]})
+
+
+def test_a_type_that_is_summed_never_leaves_alone():
+    with pytest.raises(ConfigError, match="both sums and allow"):
+        BlindedPaillierMod(allow=["query"], sums=["query.default"])
+    with MemoryGrid(app_that(gives_an_array, "query", sums=["query"])) as grid:
+        assert "secure_sum" in ask(grid, "query").error.reason
+    assert not holds_secret(grid)
 
 
 def test_importing_the_mod_loads_no_heavy_library():
@@ -151,5 +165,5 @@ def test_importing_the_mod_loads_no_heavy_library():
         [sys.executable, "-c", code], capture_output=True, check=True, text=True
     )
     assert {"flwr", "gmpy2"} <= set(loaded.stdout.split())
-    heavy = {"torch", "web3", "opacus", "opendp", "scipy", "eth_account", "ray"}
+    heavy = {"torch", "web3", "opacus", "opendp", "scipy", "eth_account", "eth_keys", "ray"}
     assert heavy.isdisjoint(loaded.stdout.split())

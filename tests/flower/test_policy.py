@@ -1,12 +1,17 @@
 """What an operator pins in node config holds, whatever the run asks."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp.strategy import FedAvg
 
 from flower_ppfl.cli import main
+from flower_ppfl.clients import BlindedPaillierMod
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.protocol.server import enrolment
-from flower_ppfl.core.protocol.server.link import Peer
-from flower_ppfl.errors import TrainingError
+from flower_ppfl.errors import ConfigError, TrainingError
 from tests.apps import (
     BLINDER,
     Toy,
@@ -17,6 +22,8 @@ from tests.apps import (
     journal,
     no_evaluation,
     reply_in,
+    resigned,
+    step_of,
     train,
 )
 from tests.grid import MemoryGrid
@@ -38,11 +45,16 @@ def pin_roster(nodes, path, **pins):
         ({"ppfl-blinders": "ab" * 32}, {}, "ppfl-blinders"),
     ],
 )
-def test_a_run_that_asks_for_more_is_refused_before_training(pin, options, said):
+def test_a_node_stays_out_of_a_run_that_asks_for_more(pin, options, said, caplog):
     toy = Toy()
-    with MemoryGrid(toy.app, [{}, {}, {}, pin]) as grid, pytest.raises(TrainingError, match=said):
+    with MemoryGrid(toy.app, [{}, {}, pin]) as grid, pytest.raises(TrainingError, match=said):
         train(grid, **options)
     assert toy.calls == []
+    caplog.clear()
+    with MemoryGrid(toy.app, [{}, {}, pin, {}]) as grid:
+        train(grid, **options)
+    assert {call.partition for call in toy.calls} == {0, 1, 3}
+    assert any("partition-2" in line and said in line for line in caplog.messages)
 
 
 @pytest.mark.parametrize(
@@ -59,9 +71,9 @@ def test_a_run_that_asks_for_more_is_refused_before_training(pin, options, said)
         ({"ppfl-blinders": "somebody"}, "not an identity key"),
     ],
 )
-def test_a_pin_that_cannot_be_read_stops_the_run(config, said, caplog):
+def test_a_pin_that_cannot_be_read_keeps_the_node_out(config, said, caplog):
     toy = Toy()
-    with MemoryGrid(toy.app, [config, {}, {}, {}]) as grid, pytest.raises(TrainingError):
+    with MemoryGrid(toy.app, [config, {}, {}]) as grid, pytest.raises(TrainingError):
         train(grid)
     assert toy.calls == []
     assert said in caplog.text
@@ -73,7 +85,7 @@ def test_a_run_within_every_pin_works(tmp_path):
     with MemoryGrid(toy.app) as grid:
         pin_roster(grid.nodes, tmp_path / "roster.json", **pins, **{"ppfl-blinders": "node-2"})
         assert_same(train(grid).arrays, toy.mean(2))
-    assert journal().rounds[1].blinders == [identity_of(grid.nodes[2]).public.hex()]
+    assert identity_of(grid.nodes[2]).public.hex() in journal().rounds[1].blinders
 
 
 @pytest.mark.parametrize("who", [0, 3], ids=["the blinder", "a training node"])
@@ -82,7 +94,7 @@ def test_a_cohort_that_one_node_dominates_is_not_unblinded(who):
         grid.nodes[who].config["ppfl-max-share"] = 0.4
         with pytest.raises(TrainingError, match="ppfl-max-share"):
             train(grid, no_evaluation())
-    assert not any(isinstance(reply_in(reply).result, m.Answer) for reply in grid.received)
+    assert not any(isinstance(reply_in(reply).result, m.Unblinded) for reply in grid.received)
 
 
 def test_a_stranger_is_left_out_and_gets_no_key(tmp_path):
@@ -105,13 +117,11 @@ def test_a_stranger_that_connects_first_does_not_spoil_the_run(tmp_path):
     assert_same(result.arrays, toy.mean(2))
 
 
-def test_invented_nodes_cannot_fill_a_cohort_around_one_victim(tmp_path, monkeypatch):
-    """The server skips its own checks, and keeps asking on behalf of its puppets."""
+def test_invented_nodes_cannot_fill_a_cohort_around_one_victim(tmp_path):
     toy = Toy()
     with MemoryGrid(toy.app, [BLINDER, {}, {}, {}]) as grid:
         blinder, victim, *puppets = grid.nodes
         pin_roster([blinder, victim], tmp_path / "roster.json", **{"ppfl-blinders": "node-0"})
-        monkeypatch.setattr(Peer, "bar", lambda node, why: None)
         with pytest.raises(TrainingError, match="needs 3 training nodes and has 1"):
             train(grid)
     grants = [r for r in (reply_in(r).result for r in grid.received) if isinstance(r, m.Enrolled)]
@@ -120,29 +130,72 @@ def test_invented_nodes_cannot_fill_a_cohort_around_one_victim(tmp_path, monkeyp
     assert toy.calls == []
 
 
-@pytest.mark.parametrize("pins", [{}, {"ppfl-blinders": "node-0"}], ids=["roster", "and blinder"])
-def test_an_invented_blinder_gets_no_upload(tmp_path, monkeypatch, pins):
-    def choose(self):
-        self.blinders = [peer for peer in self._directory.online if peer.introduction.marked]
-
-    monkeypatch.setattr(enrolment.Enrolment, "_choose_blinders", choose)
+def test_an_invented_blinder_gets_no_upload(tmp_path):
     toy = Toy()
     with MemoryGrid(toy.app, [{}, {}, {}, BLINDER]) as grid:
-        pin_roster(grid.nodes[:3], tmp_path / "roster.json", **pins)
+        pin_roster(grid.nodes[:3], tmp_path / "roster.json")
         with pytest.raises(TrainingError, match="ppfl-roster"):
             train(grid)
     assert toy.calls == []
     assert not any(isinstance(reply_in(reply).result, m.Upload) for reply in grid.received)
 
 
-def test_a_pinned_blinder_cannot_be_passed_over(tmp_path, monkeypatch):
-    def choose(self):
-        self.blinders = self._directory.online[1:]
+class _DeafToPins(MemoryGrid):
+    """The server acts as if no node had demanded anything in its greeting."""
 
-    monkeypatch.setattr(enrolment.Enrolment, "_choose_blinders", choose)
+    def deliver(self, node, message):
+        reply = self.handle(node, message)
+        if isinstance(hello := reply_in(reply).result, m.Hello):
+            reply = resigned(node, reply, replace(hello, pinned_blinders=(), one_config=False), {})
+        return [(0, reply)]
+
+
+def test_a_pinned_blinder_cannot_be_passed_over(tmp_path):
     toy = Toy()
-    with MemoryGrid(toy.app) as grid:
-        pin_roster(grid.nodes, tmp_path / "roster.json", **{"ppfl-blinders": "node-0"})
+    with _DeafToPins(toy.app, 4) as grid:
+        pin_roster(grid.nodes, tmp_path / "roster.json", **{"ppfl-blinders": "node-3"})
         with pytest.raises(TrainingError, match="ppfl-blinders"):
             train(grid)
     assert toy.calls == []
+
+
+class _OneLearner(FedAvg):
+    """Tells all nodes but the first to learn nothing."""
+
+    def configure_train(self, server_round, arrays, config, grid):
+        return [
+            Message(
+                RecordDict({"arrays": arrays, "config": ConfigRecord({"lr": int(i == 0)})}),
+                node,
+                "train",
+            )
+            for i, node in enumerate(grid.get_node_ids())
+        ]
+
+
+def obedient_app():
+    app = ClientApp(mods=[BlindedPaillierMod()])
+
+    @app.train()
+    def step(message, context):
+        secret = 7.0 + context.node_config["partition-id"]
+        arrays = ArrayRecord([np.array([secret * message.content["config"]["lr"]])])
+        content = RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": 1})})
+        return Message(content, reply_to=message)
+
+    return app
+
+
+def test_under_a_roster_a_config_cannot_isolate_one_node(tmp_path):
+    def isolate(grid, **pins):
+        pin_roster(grid.nodes, tmp_path / "roster.json", **pins)
+        result = train(grid, _OneLearner(fraction_evaluate=0), rounds=1, initial={"0": np.zeros(1)})
+        return 3 * result.arrays["0"].numpy()[0]
+
+    with MemoryGrid(obedient_app()) as grid:
+        assert isolate(grid, **{"ppfl-allow-mixed-config": True}) == pytest.approx(7)
+    with MemoryGrid(obedient_app()) as grid, pytest.raises(ConfigError, match="allow-mixed-config"):
+        isolate(grid)
+    assert not any(step_of(message)[0] == "train" for message in grid.sent)
+    with _DeafToPins(obedient_app()) as grid, pytest.raises(TrainingError, match="another config"):
+        isolate(grid)

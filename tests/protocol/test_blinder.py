@@ -1,55 +1,51 @@
 """A blinder gives one sum for each round, over a cohort that proves itself."""
 
-import dataclasses
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
+from flower_ppfl.core.ciphers.sizing import Width, choose_sizing
 from flower_ppfl.core.protocol import blinding
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.protocol.identity import Identity
 from flower_ppfl.core.protocol.node import grants
-from flower_ppfl.core.protocol.node.blinder import Issuer
+from flower_ppfl.core.protocol.node.blinder import Blinder
 from flower_ppfl.core.protocol.node.policy import Policy, Refused
-from flower_ppfl.core.state.node import NodeStore
+from tests.protocol.scene import ATTEMPT, CONDITIONS, DEADLINE, node_in
 
-TERMS = m.Terms(bytes(16), 1, m.Reveal.NEVER, 3, "paillier", 2048, 40, bytes(32))
-DEADLINE = 1000
+MEAN, SUM = (m.Opening("errors", None, form) for form in m.Form)
 
 
 class Scene:
     def __init__(self, folder, key):
-        self.folder, self.key = folder, key
-        self.identity, self.policy = Identity.generate(), Policy()
-        self.nodes = [Identity.generate() for _ in range(5)]
-        cards = [node.state(m.Card(node.exchange_public)) for node in self.nodes]
-        epoch, granted = self.restarted().issue(cards)
+        self.folder, self.key, self.node = folder / "blinder", key, node_in(folder / "blinder")
+        self.members = [node_in(folder / str(number)) for number in range(5)]
+        secret_id, granted = Blinder(self.node).issue(map(grants.card, self.members))
         self.secrets = [
-            grants.accept(node, TERMS, epoch, grant)
-            for node, grant in zip(self.nodes, granted, strict=True)
+            grants.accept(member, secret_id, grant)
+            for member, grant in zip(self.members, granted, strict=True)
         ]
-        blinders = (m.Blinder(self.identity.public, epoch),)
-        self.attempt = m.Attempt(
-            TERMS, blinding.key_id(key), 1, m.Phase.TRAIN, 0, bytes(32), 1, blinders, DEADLINE
-        )
+        blinders = (m.Blinder(self.node.identity.public, secret_id),)
+        self.attempt = replace(ATTEMPT, key_id=blinding.key_id(key), blinders=blinders)
 
-    def restarted(self):
-        return Issuer(self.identity, self.policy, NodeStore(self.folder), TERMS)
+    def question(self, numbers, weights=(10,) * 5, first=CONDITIONS, opening=MEAN, **changes):
+        attempt, tickets = replace(self.attempt, **changes), []
+        for number, weight in zip(numbers, weights, strict=False):
+            member = m.Member(self.members[number].identity.public, os.urandom(16), float(weight))
+            conditions = CONDITIONS if tickets else first
+            mac = blinding.ticket_mac(self.secrets[number], attempt, member, conditions)
+            tickets.append(m.Ticket(member, conditions, (mac,)))
+        return m.Question(attempt, tuple(tickets), (opening,))
 
-    def question(self, members, weight=10.0, **changes):
-        attempt, tickets = dataclasses.replace(self.attempt, **changes), []
-        for member in members:
-            share = m.Share(self.nodes[member].public, os.urandom(16), weight)
-            mac = blinding.ticket_mac(self.secrets[member], attempt, share, 1.0)
-            tickets.append(m.Ticket(share, 1.0, (mac,)))
-        return m.Question(attempt, self.key.to_bytes(), tuple(tickets), (m.Metric("loss", None),))
-
-    def ask(self, question, now=0):
+    def ask(self, question):
         try:
-            return self.restarted().answer(question, now)
+            return Blinder(self.node).answer(question, self.key)
         except Refused as refusal:
             return refusal.reason
+
+    def answers(self, question):
+        return isinstance(self.ask(question), tuple)
 
 
 @pytest.fixture
@@ -62,7 +58,7 @@ def test_the_same_question_gets_the_same_sum_of_exactly_that_cohorts_factors(sce
     answer = scene.ask(question)
     assert scene.ask(question) == answer
     own = [
-        blinding.summed_factors([(secret, ticket.share.nonce)], scene.attempt, "model", 2, n)
+        blinding.summed_factors([(secret, ticket.member.nonce)], scene.attempt, "model", 2, n)
         for secret, ticket in zip(scene.secrets[::2], question.tickets, strict=True)
     ]
     assert blinding.unpack_residues(answer[1], 2, n) == [sum(c) % n for c in zip(*own, strict=True)]
@@ -70,61 +66,115 @@ def test_the_same_question_gets_the_same_sum_of_exactly_that_cohorts_factors(sce
 
 def test_a_second_cohort_is_refused_even_as_another_attempt(scene):
     first = scene.question([0, 1, 2, 3])
-    assert isinstance(scene.ask(first), tuple)
+    assert scene.answers(first)
     for second in [
-        dataclasses.replace(first, tickets=first.tickets[:3]),
-        dataclasses.replace(first, metrics=()),
+        replace(first, tickets=first.tickets[:3]),
+        replace(first, openings=()),
         scene.question([0, 1, 2, 3]),
         scene.question([0, 1, 2], number=1),
     ]:
-        assert scene.ask(second) is m.Reason.OTHER_COHORT
-    assert isinstance(scene.ask(scene.question([0, 1, 2], round=2)), tuple)
+        assert scene.ask(second) is m.Reason.ANSWERED
+    assert scene.answers(scene.question([0, 1, 2], round=2))
 
 
 def test_of_cohorts_asked_at_once_only_one_is_answered(scene):
     questions = [scene.question([0, 1, 2 + number % 3]) for number in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(scene.ask, questions)).count(m.Reason.OTHER_COHORT) == 7
+        assert list(pool.map(scene.ask, questions)).count(m.Reason.ANSWERED) == 7
+
+
+def test_one_form_of_a_metric_is_opened_in_a_whole_training(scene):
+    question = scene.question([0, 1, 2])
+    with pytest.raises(Exception, match="two with one name"):
+        scene.ask(replace(question, openings=(MEAN, SUM)))
+    assert scene.answers(question)
+    for later in [{"round": 2}, {"phase": m.Phase.EVALUATE}]:
+        assert scene.ask(scene.question([0, 1, 2], opening=SUM, **later)) is m.Reason.ANSWERED
+
+
+def test_a_model_is_evaluated_once_whatever_the_round_is_called(scene):
+    evaluating = {"phase": m.Phase.EVALUATE}
+    assert scene.answers(scene.question([0, 1, 2, 3], **evaluating))
+    assert scene.ask(scene.question([0, 1, 2], round=2, **evaluating)) is m.Reason.ANSWERED
+    assert scene.answers(scene.question([0, 1, 2], round=3, model=b"m" * 32, **evaluating))
+
+
+@pytest.mark.parametrize("members", [[], [0], [0, 1], [0, 1, 1]])
+def test_a_small_or_padded_cohort_is_refused_and_uses_nothing_up(scene, members):
+    assert scene.ask(scene.question(members)) is m.Reason.BAD_COHORT
+    assert scene.answers(scene.question([0, 1, 2]))
+
+
+def test_a_step_that_would_round_the_lighter_nodes_to_zero_is_refused(scene):
+    coarse = choose_sizing(Width.PLANNED, [1e12] * 3)
+    assert scene.ask(scene.question([0, 1, 2], sizing=coarse)) is m.Reason.BAD_COHORT
 
 
 @pytest.mark.parametrize(
-    ("members", "weight"),
-    [([], 1), ([0], 1), ([0, 1], 1), ([0, 1, 1], 1), ([0, 1, 2], 0.5), ([0, 1, 2], 4e9)],
+    ("demand", "reason"),
+    [
+        ({"max_share": 0.3}, m.Reason.DOMINATED),
+        ({"one_config": True, "config": b"c" * 32}, m.Reason.MIXED_CONFIG),
+        ({"encoding": b"e" * 32}, m.Reason.BAD_COHORT),
+        ({"factors": 1}, m.Reason.BAD_COHORT),
+    ],
 )
-def test_a_small_padded_light_or_heavy_cohort_is_refused_and_uses_nothing_up(
-    scene, members, weight
-):
-    assert scene.ask(scene.question(members, float(weight))) is m.Reason.BAD_COHORT
-    assert isinstance(scene.ask(scene.question([0, 1, 2])), tuple)
+def test_each_members_conditions_hold(scene, demand, reason):
+    assert scene.ask(scene.question([0, 1, 2], first=replace(CONDITIONS, **demand))) is reason
 
 
-def test_a_ticket_holds_for_one_attempt_weight_and_model(scene):
+def test_a_marked_blinder_has_demands_of_its_own(scene):
+    roster = frozenset(member.identity.public for member in scene.members)
+    mixed = scene.question([0, 1, 2], first=replace(CONDITIONS, config=b"c" * 32))
+    scene.node = replace(scene.node, policy=Policy(marked_blinder=True, roster=roster))
+    assert scene.ask(scene.question([0, 1, 2], (49, 1, 1))) is m.Reason.DOMINATED
+    assert scene.ask(mixed) is m.Reason.MIXED_CONFIG
+    scene.node = replace(scene.node, policy=replace(scene.node.policy, allow_mixed_config=True))
+    assert scene.answers(mixed)
+
+
+def test_a_ticket_holds_for_one_attempt_weight_model_and_conditions(scene):
     question = scene.question([0, 1, 2])
-    for change in [{"round": 2}, {"number": 1}, {"model": b"m" * 32}, {"deadline": 10**9}]:
-        moved = dataclasses.replace(question, attempt=dataclasses.replace(scene.attempt, **change))
-        assert scene.ask(moved) is m.Reason.BAD_TICKET
+    wider = replace(scene.attempt.sizing, width=Width.WORD)
+    for change in [
+        {"round": 2},
+        {"number": 1},
+        {"model": b"m" * 32},
+        {"deadline": 10**9},
+        {"sizing": wider},
+    ]:
+        assert (
+            scene.ask(replace(question, attempt=replace(scene.attempt, **change)))
+            is m.Reason.BAD_TICKET
+        )
     first, *rest = question.tickets
-    for change in [{"weight": 11.0}, {"nonce": bytes(16)}, {"identity": scene.nodes[4].public}]:
-        forged = dataclasses.replace(first, share=dataclasses.replace(first.share, **change))
-        forgery = dataclasses.replace(question, tickets=(forged, *rest))
-        assert scene.ask(forgery) is m.Reason.BAD_TICKET
+    changes = [
+        {"weight": 11.0},
+        {"nonce": bytes(16)},
+        {"identity": scene.members[4].identity.public},
+    ]
+    forgeries = [replace(first, member=replace(first.member, **change)) for change in changes]
+    for forged in [*forgeries, replace(first, conditions=replace(CONDITIONS, max_share=0.9))]:
+        assert scene.ask(replace(question, tickets=(forged, *rest))) is m.Reason.BAD_TICKET
 
 
 def test_no_answer_comes_past_the_deadline(scene):
-    question = scene.question([0, 1, 2])
-    assert isinstance(scene.ask(question, DEADLINE), tuple)
-    assert scene.ask(question, DEADLINE + 1) is m.Reason.TOO_LATE
+    question, scene.node.host.time = scene.question([0, 1, 2]), DEADLINE
+    assert scene.answers(question)
+    scene.node.host.time += 1
+    assert scene.ask(question) is m.Reason.TOO_LATE
 
 
 def test_a_node_outside_the_roster_does_not_count(scene):
-    scene.policy = Policy(roster=frozenset(node.public for node in scene.nodes[:2]))
+    roster = frozenset(member.identity.public for member in scene.members[:2])
+    scene.node = replace(scene.node, policy=Policy(roster=roster))
     assert scene.ask(scene.question([0, 1, 2])) is m.Reason.ROSTER
 
 
 def test_losing_the_record_of_answers_loses_the_secrets(scene):
-    assert isinstance(scene.ask(scene.question([0, 1, 2, 3])), tuple)
-    [record] = [path for path in scene.folder.rglob("*") if path.is_file() and path.stat().st_size]
+    assert scene.answers(scene.question([0, 1, 2, 3]))
+    [record] = scene.folder.glob("sessions/*/*.sqlite")
     record.unlink()
-    assert scene.ask(scene.question([0, 1, 2])) is m.Reason.LOST_SECRETS
-    scene.restarted().issue([])
-    assert scene.ask(scene.question([0, 1, 2])) is m.Reason.LOST_SECRETS
+    assert scene.ask(scene.question([0, 1, 2])) is m.Reason.NO_SECRETS
+    Blinder(scene.node).issue([])
+    assert scene.ask(scene.question([0, 1, 2])) is m.Reason.NO_SECRETS

@@ -1,56 +1,88 @@
-import dataclasses
+from dataclasses import replace
 
 import pytest
 
-from flower_ppfl.core.ciphers.streams import Stream, derive
+from flower_ppfl.core.ciphers.streams import Stream, derive, digest
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.protocol.identity import Identity, verified, verify
+from flower_ppfl.core.protocol.identity import ExchangeKey, seal, verified, verify
 from flower_ppfl.core.protocol.node import grants
-from flower_ppfl.core.protocol.node.policy import Policy
+from flower_ppfl.core.protocol.node.policy import Refused
 from flower_ppfl.errors import VerificationError
+from tests.protocol.scene import TERMS, node_in
 
-TERMS = m.Terms(bytes(16), 1, m.Reveal.NEVER, 3, "paillier", 2048, 1, bytes(32))
-EPOCH, SECRET = b"e" * 32, b"s" * 32
-blinder, node, other = (Identity(bytes([number]) * 32) for number in range(3))
-
-
-def card(identity):
-    return identity.state(m.Card(identity.exchange_public))
+SECRET_ID, SECRET = b"e" * 32, b"s" * 32
 
 
-def grant_for(*cards):
-    return grants.issue(blinder, Policy(), TERMS, EPOCH, cards, lambda _: SECRET)
+@pytest.fixture
+def nodes(tmp_path):
+    return [node_in(tmp_path / name) for name in ("blinder", "node", "other")]
 
 
-def test_a_signature_holds_for_one_signer_label_and_statement():
-    signed = card(node)
-    assert verified(m.Card, signed).exchange == node.exchange_public
-    for wrong in ({"signer": other.public}, {"frame": card(other).frame}):
+def grant_for(blinder, *cards):
+    return grants.issue(blinder, SECRET_ID, cards, lambda _: SECRET)
+
+
+def test_a_signature_holds_for_one_signer_label_and_statement(nodes):
+    _, node, other = nodes
+    signed = grants.card(node)
+    assert verified(m.Card, signed).session == TERMS.session
+    for wrong in ({"signer": other.identity.public}, {"frame": grants.card(other).frame}):
         with pytest.raises(VerificationError):
-            verified(m.Card, dataclasses.replace(signed, **wrong))
+            verified(m.Card, replace(signed, **wrong))
     with pytest.raises(VerificationError):
-        verify(node.public, m.Reply.LABEL, signed.frame, signed.signature)
+        verify(node.identity.public, m.Reply.LABEL, signed.frame, signed.signature)
 
 
-def test_a_grant_opens_for_one_node_policy_and_epoch():
-    [grant] = grant_for(card(node))
-    assert grants.accept(node, TERMS, EPOCH, grant) == SECRET
+def test_a_grant_opens_for_one_node_policy_and_blinder(nodes):
+    blinder, node, other = nodes
+    [grant] = grant_for(blinder, grants.card(node))
+    assert grants.accept(node, SECRET_ID, grant) == SECRET
     assert SECRET not in grant.frame
-    looser = dataclasses.replace(TERMS, reveal=m.Reveal.FINAL)
-    for wrong in [(other, TERMS, EPOCH), (node, looser, EPOCH), (node, TERMS, None)]:
+    looser = replace(node, terms=replace(TERMS, reveal=m.Reveal.FINAL))
+    for wrong in [(other, SECRET_ID), (looser, SECRET_ID), (node, None)]:
         with pytest.raises(VerificationError):
             grants.accept(*wrong, grant)
 
 
-def test_another_node_cannot_pass_a_grant_off_as_its_own():
-    [grant] = grant_for(card(node))
+def test_a_grant_does_not_outlast_its_session(nodes):
+    blinder, node, _ = nodes
+    [grant] = grant_for(blinder, grants.card(node))
+    node.store.erase_session()
+    grants.card(node)
+    with pytest.raises(Refused, match="lost this run's secrets"):
+        grants.accept(node, SECRET_ID, grant)
+
+
+def test_another_node_cannot_pass_a_grant_off_as_its_own(nodes):
+    blinder, node, other = nodes
+    [grant] = grant_for(blinder, grants.card(node))
+    with pytest.raises(Refused):
+        grants.accept(node, SECRET_ID, other.identity.state(verified(m.Grant, grant)))
+
+
+def test_nothing_is_sealed_to_a_swapped_weak_or_old_exchange_key(nodes):
+    blinder, node, other = nodes
+    swapped = replace(grants.card(node), frame=grants.card(other).frame)
+    weak = node.identity.state(m.Card(TERMS.session, bytes(32)))
+    old = node.identity.state(m.Card(b"o" * 16, node.identity.exchange_public))
+    assert grant_for(blinder, swapped, weak, old) == (None, None, None)
+
+
+def test_another_library_opens_what_we_seal_and_seals_what_we_open():
+    hpke = pytest.importorskip("cryptography.hazmat.primitives.hpke")
+    from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+    suite = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+    ours, theirs = ExchangeKey(SECRET), X25519PrivateKey.from_private_bytes(SECRET)
+    info = digest("seal/label")
+    assert suite.decrypt(seal(ours.public, "label", b"text"), theirs, info=info) == b"text"
+    assert ours.unseal("label", suite.encrypt(b"text", theirs.public_key(), info=info)) == b"text"
+
+
+@pytest.mark.parametrize("sealed", [b"", bytes(31), bytes(32), bytes(100), b"\x09" * 40])
+def test_what_is_not_sealed_is_refused(sealed):
     with pytest.raises(VerificationError):
-        grants.accept(node, TERMS, EPOCH, other.state(verified(m.Grant, grant)))
-
-
-def test_nothing_is_sealed_to_a_swapped_or_weak_exchange_key():
-    swapped = dataclasses.replace(card(node), frame=card(other).frame)
-    assert grant_for(swapped, node.state(m.Card(bytes(32)))) == (None, None)
+        ExchangeKey(SECRET).unseal("label", sealed)
 
 
 def test_swapping_two_words_of_a_secret_changes_its_stream():

@@ -1,3 +1,4 @@
+import itertools
 import math
 import os
 from fractions import Fraction
@@ -6,62 +7,115 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flower_ppfl.core.protocol import blinding, metrics
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.protocol import metrics
 from flower_ppfl.errors import DataError, MalformedError
+from tests.protocol.scene import ATTEMPT, CONDITIONS
 
-TERMS = m.Terms(bytes(16), 1, m.Reveal.NEVER, 2, "paillier", 2048, 1, bytes(32))
-ATTEMPT = m.Attempt(TERMS, bytes(16), 1, m.Phase.EVALUATE, 0, bytes(32), 1, (), 0)
+SLOT_BYTES = 72
+MODULUS = 2 ** (8 * SLOT_BYTES)
 
 
-def blinded_mean(reports, blinders=2, answering=2):
+def blinded(reports, blinders=2, form=m.Form.MEAN):
+    """Return the uploads, the openings and each blinder's masks."""
     uploads, sources = [], [[] for _ in range(blinders)]
     for weight, values in reports:
-        share = m.Share(os.urandom(32), os.urandom(16), weight)
+        member = m.Member(os.urandom(32), os.urandom(16), weight)
         secrets = [os.urandom(32) for _ in range(blinders)]
-        shapes, data = metrics.blind(values, weight, secrets, ATTEMPT, share.nonce)
-        uploads.append(m.Upload(m.Ticket(share, 1.0, ()), shapes, data, b""))
+        described, data = metrics.blind(values, weight, secrets, ATTEMPT, member.nonce)
+        uploads.append(m.Upload(m.Ticket(member, CONDITIONS, ()), None, (), described, data, b""))
         for known, secret in zip(sources, secrets, strict=True):
-            known.append((secret, share.nonce))
-    shapes = metrics.common(uploads)
-    masks = [metrics.summed_masks(known, ATTEMPT, shapes) for known in sources[:answering]]
-    return metrics.unblind(uploads, shapes, masks)
+            known.append((secret, member.nonce))
+    openings = [m.Opening(one.name, one.length, form) for one in metrics.common(uploads)]
+    return uploads, openings, [metrics.summed_masks(known, ATTEMPT, openings) for known in sources]
 
 
-@given(st.lists(st.tuples(st.floats(1, 1e9), st.floats(-1e40, 1e40)), min_size=2, max_size=8))
-def test_the_mean_is_that_of_exact_arithmetic(nodes):
+def totals(reports, blinders=2, answering=2, form=m.Form.MEAN):
+    uploads, openings, masks = blinded(reports, blinders, form)
+    opened = metrics.unblind(uploads, openings, masks[:answering], summing=False)
+    return {name: total.value for name, total in opened.items()}
+
+
+def servers_slot(reports):
+    """All that the server holds of the one metric, once it is unblinded."""
+    uploads, [opening], [masks] = blinded(reports, 1)
+    slots = [metrics.parse(upload)[opening][0] for upload in uploads]
+    return (sum(slots) - blinding.unpack_residues(masks, 1, MODULUS)[0]) % MODULUS
+
+
+@given(st.lists(st.tuples(st.floats(1e-9, 1e15), st.floats(-1e40, 1e40)), min_size=2, max_size=8))
+def test_the_mean_is_that_of_exact_arithmetic_to_eleven_digits(nodes):
     total = sum(Fraction(weight) for weight, _ in nodes)
     exact = float(sum(Fraction(weight) * Fraction(value) for weight, value in nodes) / total)
-    mean = blinded_mean(
-        [(w, {"one": value, "list": [value, -value], "none": []}) for w, value in nodes]
-    )
-    assert mean["one"] == pytest.approx(exact, rel=1e-15, abs=1e-38)
-    assert mean["list"] == [mean["one"], -mean["one"]]
+    size = float(sum(Fraction(weight) * abs(Fraction(value)) for weight, value in nodes) / total)
+    mean = totals([(w, {"one": value, "list": [value, -value], "none": []}) for w, value in nodes])
+    for got in (mean["one"], mean["list"][0], -mean["list"][1]):
+        assert got == pytest.approx(exact, rel=0, abs=1e-11 * size + 1e-40)
     assert mean["none"] == []
 
 
-@pytest.mark.parametrize(
-    "values",
-    [(math.inf, 1), (-math.inf, -1), (math.inf, -math.inf), (math.nan, 1), (math.inf,) * 1024],
-)
-def test_a_diverged_value_shows_as_with_fedavg(values):
-    mean = blinded_mean([(1.0, {"loss": value, "other": 2}) for value in values], 1)
-    assert mean == {"loss": pytest.approx(sum(values), nan_ok=True), "other": 2}
+@pytest.mark.parametrize("value", [0.1, 1.0, 0.123, 1e-20, 99.5])
+def test_equal_values_come_back_as_they_were_written(value):
+    assert totals([(weight, {"a": value}) for weight in (1.0, 7.0, 300.0)]) == {"a": value}
+
+
+@given(st.lists(st.tuples(st.floats(1, 1e6), st.integers(-(2**63), 2**64)), min_size=2, max_size=8))
+def test_a_sum_of_integers_is_exact(nodes):
+    summed = totals([(weight, {"n": count}) for weight, count in nodes], form=m.Form.SUM)
+    assert summed == {"n": sum(count for _, count in nodes)}
+
+
+@pytest.mark.parametrize("values", [(math.inf, 1), (math.inf, -math.inf), (math.nan, 1), (1e60, 1)])
+def test_a_diverged_value_shows_as_not_a_number(values):
+    mean = totals([(1.0, {"loss": value, "other": 2}) for value in values], 1)
+    assert mean == {"loss": pytest.approx(math.nan, nan_ok=True), "other": 2}
+
+
+def test_two_nodes_without_a_number_do_not_expose_the_third():
+    def reports(others):
+        return [(1.0, {"recall": value}) for value in (others, others, 0.8125)]
+
+    # Adding nothing for them, as release 0.1 did, leaves the third node's value.
+    assert servers_slot(reports(0.0)) / 2**192 == pytest.approx(0.8125)
+    slots = {servers_slot(reports(math.nan)) for _ in range(20)}
+    assert len(slots) == 20
+    assert all(MODULUS >> 40 < slot < MODULUS - (MODULUS >> 40) for slot in slots)
+
+
+def test_the_low_bits_of_a_sum_do_not_tell_the_counts():
+    sizes, counts = (29, 37, 43), (21, 30, 34)
+
+    def exact(some):
+        return sum(Fraction(c / n) * n for c, n in zip(some, sizes, strict=True)) * 2**192
+
+    candidates = [c for c in itertools.product(*map(range, sizes)) if sum(c) == sum(counts)]
+    assert len([c for c in candidates if exact(c) == exact(counts)]) < len(candidates) / 20
+
+    reports = [(float(n), {"accuracy": c / n}) for c, n in zip(counts, sizes, strict=True)]
+    spread = max(map(exact, candidates)) - min(map(exact, candidates))
+    errors = sorted(abs(servers_slot(reports) - exact(counts)) for _ in range(21))
+    assert errors[10] > 100 * spread
+
+
+def test_only_integers_have_a_plain_sum():
+    uploads, _, _ = blinded([(3.0, {"ratio": 0.5, "count": 2, "counts": [1, 2]})])
+    forms = [(opening.name, opening.form) for opening in metrics.parse(uploads[0])]
+    assert [name for name, form in forms if form is m.Form.SUM] == ["count", "counts"]
 
 
 def test_a_metric_that_only_some_nodes_report_is_not_unblinded():
-    reports = [(1.0, {"a": 1, "b": 2, "c": [1]}), (1.0, {"c": [1, 2], "a": 3})]
-    assert blinded_mean(reports) == {"a": 2}
+    reports = [(1.0, {"a": 1, "b": 2, "c": [1]}), (1.0, {"c": [1, 2], "a": 3.0})]
+    assert totals(reports) == {"a": 2}
 
 
-def test_without_one_blinders_answer_the_mean_is_noise():
+def test_without_one_blinders_answer_there_is_no_number():
     reports = [(1.0, {"a": [1.0] * 20}), (1.0, {"a": [3.0] * 20})]
-    assert 2 not in blinded_mean(reports, answering=1)["a"]
+    assert all(map(math.isnan, totals(reports, answering=1)["a"]))
 
 
-def test_equal_values_are_blinded_differently():
+def test_equal_values_and_both_forms_are_blinded_differently():
     _, data = metrics.blind({"a": 1, "b": 1, "c": [1, 1]}, 1, [bytes(32)], ATTEMPT, bytes(16))
-    assert len({data[start : start + 44] for start in range(0, len(data), 44)}) == 4
+    assert len({data[at : at + SLOT_BYTES] for at in range(0, len(data), SLOT_BYTES)}) == 8
 
 
 @pytest.mark.parametrize(
@@ -72,7 +126,8 @@ def test_too_many_metrics_are_refused(report):
         metrics.blind(report, 1, [bytes(32)], ATTEMPT, bytes(16))
 
 
-@pytest.mark.parametrize("shapes", [[m.Metric("a", 2**60)], [m.Metric("a", None)] * 2])
-def test_a_blinder_refuses_absurd_shapes_before_any_work(shapes):
+def test_a_blinder_refuses_an_absurd_length_before_any_work():
     with pytest.raises(MalformedError):
-        metrics.summed_masks([(bytes(32), bytes(16))], ATTEMPT, shapes)
+        metrics.summed_masks(
+            [(bytes(32), bytes(16))], ATTEMPT, [m.Opening("a", 2**60, m.Form.MEAN)]
+        )

@@ -12,12 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flower_ppfl.core.ciphers.layout import DTYPES, ArraySpec, Layout
+from flower_ppfl.core.ciphers.sizing import Width, choose_sizing
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import wire
 from flower_ppfl.errors import MalformedError
 
 FRAMED = [
-    *(m.Envelope, m.Request, m.Signed, m.Reply, m.ModelHeader),
+    *(m.Envelope, m.Request, m.Signed, m.Reply, m.ModelHeader, m.Encoding),
     *(m.Card, m.Grant, m.KeyMaterial, m.Closure),
 ]
 SPECS = st.builds(
@@ -33,6 +34,9 @@ SIMPLE = {
     float: st.floats(allow_nan=False, allow_infinity=False),
     str: st.text(max_size=8),
     Layout: st.lists(SPECS, max_size=3, unique_by=lambda spec: spec.name).map(tuple).map(Layout),
+    m.Sizing: st.builds(
+        choose_sizing, st.sampled_from(Width), st.lists(st.floats(1, 1e9), min_size=1, max_size=2)
+    ),
 }
 
 
@@ -92,22 +96,22 @@ def test_whatever_parses_encodes_to_the_same_bytes(message, generator):
 
 
 def test_the_encoding_is_the_documented_one():
-    share = m.Share(b"I" * 32, b"N" * 16, 1.5)
-    frame = wire.encode(m.Ticket(share, 1.0, (b"M" * 32,)))
-    numbers = bytes.fromhex("3ff8000000000000 3ff0000000000000 00000001")
-    assert frame == b"PPFL\1" + b"I" * 32 + b"N" * 16 + numbers + b"M" * 32
-    assert wire.encode(m.Metric("é", None)) == b"PPFL\1\0\0\0\2\xc3\xa9\1"
+    member = wire.encode(m.Member(b"I" * 32, b"N" * 16, 1.5))
+    assert member == b"PPFL\2" + b"I" * 32 + b"N" * 16 + bytes.fromhex("3ff8000000000000")
+    assert wire.encode(m.Metric("é", None, False)) == b"PPFL\2\0\0\0\2\xc3\xa9\1\0"
+    refusal = m.Refusal(m.Reason.INTERNAL, (b"C" * 32,))
+    assert wire.encode(refusal) == b"PPFL\2\1\0\0\0\1" + b"C" * 32
 
 
 def test_another_version_is_named():
-    with pytest.raises(MalformedError, match=r"version 2.*same release"):
-        wire.decode(m.Card, b"PPFL\2" + bytes(32))
+    with pytest.raises(MalformedError, match=r"version 1.*same release"):
+        wire.decode(m.Card, b"PPFL\1" + bytes(32))
 
 
 @pytest.mark.parametrize("weight", [float("nan"), float("inf")])
 def test_a_number_that_is_not_finite_is_refused(weight):
     with pytest.raises(MalformedError, match="not finite"):
-        wire.decode(m.Share, wire.encode(m.Share(bytes(32), bytes(16), weight)))
+        wire.decode(m.Member, wire.encode(m.Member(bytes(32), bytes(16), weight)))
 
 
 def test_a_layout_too_large_to_allocate_is_refused():
@@ -120,14 +124,15 @@ def test_a_layout_too_large_to_allocate_is_refused():
 UNDER_A_CAP = """
 import resource
 from flower_ppfl.errors import MalformedError
+from flower_ppfl.core.ciphers.sizing import Width, choose_sizing
 from flower_ppfl.core.protocol import messages as m, wire
 
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**25, used + 2**25))
-for kind, before in [(m.Envelope, 0), (m.Signed, 32), (m.ModelHeader, 0), (m.Enrol, 1)]:
+for kind, before in [(m.Envelope, 0), (m.Signed, 32), (m.Encoding, 0), (m.Enrol, 2)]:
     for length in (2**32 - 1, 2**31, 2**25, 4096):
         try:
-            wire.decode(kind, b"PPFL\\1" + bytes(before) + length.to_bytes(4) + bytes(100))
+            wire.decode(kind, b"PPFL\\2" + bytes(before) + length.to_bytes(4) + bytes(100))
         except MalformedError as error:
             print(error)
 """

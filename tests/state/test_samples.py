@@ -1,10 +1,11 @@
 """What a release stored opens in every later one. Never write these samples again; add others.
 
-The sample is the folder of a server and three nodes, whose run of the toy app stopped as round 3
-began. Its keys protect nothing.
+Each sample is the folder of a server and three nodes, whose run of the toy app stopped as round 3
+began. Their keys protect nothing.
 """
 
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -14,23 +15,27 @@ import numpy as np
 import pytest
 
 from flower_ppfl import load_model
-from flower_ppfl.core.protocol.identity import Identity
-from flower_ppfl.core.protocol.node.blinder import Issuer
-from flower_ppfl.core.protocol.node.policy import Policy
-from flower_ppfl.core.state.checkpoint import CheckpointFolder
+from flower_ppfl.core.state.array_file import read_arrays
+from flower_ppfl.core.state.checkpoint import CheckpointStore
 from flower_ppfl.core.state.identity import load_identity
 from flower_ppfl.core.state.journal import load_journals
-from flower_ppfl.core.state.node import NodeStore
 from flower_ppfl.core.state.roster import read_roster
-from flower_ppfl.core.state.shelf import open_shelf
+from flower_ppfl.core.state.table import open_table
 from flower_ppfl.errors import StorageError
 from tests.apps import INITIAL, Toy, assert_same, nudge, train
 from tests.grid import MemoryGrid
 
+SAMPLES = Path(__file__).parents[1] / "samples" / "state"
+
+
+@pytest.fixture(params=["v1", "v1-hybrid", "v2"])
+def home(request, ppfl_home):
+    return shutil.copytree(SAMPLES / request.param, ppfl_home)
+
 
 @pytest.fixture
-def home(ppfl_home):
-    return shutil.copytree(Path(__file__).parents[1] / "samples" / "state" / "v1", ppfl_home)
+def newest(ppfl_home):
+    return shutil.copytree(SAMPLES / "v2", ppfl_home)
 
 
 def fedavg(rounds):
@@ -43,19 +48,20 @@ def fedavg(rounds):
 
 def checkpoint(home):
     [path] = home.glob("server/trainings/*")
-    folder = CheckpointFolder(home / "server", path.name)
+    store = CheckpointStore(home / "server", "")
     try:
-        return folder.load()
+        return store.load(path.name)
     finally:
-        folder.release()
+        store.release()
 
 
-def test_the_training_resumes_with_its_keys_identities_and_roster(home):
-    toy = Toy()
-    with MemoryGrid(toy.app, [{"ppfl-roster": str(home / "roster.json")}] * 3) as grid:
-        result = train(grid, rounds=3, resume=True)
-    assert [call.round for call in toy.calls] == [3] * 3
-    assert_same(result.arrays, fedavg(3))
+@pytest.mark.parametrize(("reveal", "rounds"), [("final", 2), ("final", 4), ("every-round", 4)])
+def test_the_training_resumes_with_its_keys_identities_and_roster(home, reveal, rounds):
+    toy, config = Toy(), {"ppfl-roster": str(home / "roster.json"), "ppfl-allow-loosening": True}
+    with MemoryGrid(toy.app, [config] * 3) as grid:
+        result = train(grid, rounds=rounds, resume=True, reveal=reveal)
+    assert [call.round for call in toy.calls] == sorted([*range(3, rounds + 1)] * 3)
+    assert_same(result.arrays, fedavg(rounds), 2e-7)
 
 
 def test_the_model_loads(home):
@@ -70,37 +76,31 @@ def test_the_journal_names_the_rosters_nodes(home):
     assert [step.name for step in journal.rounds[2].steps] == ["train", "unblind"]
 
 
-def test_the_blinder_keeps_its_secret_and_its_answers(home):
-    attempt = checkpoint(home).candidate.model.header.origin.attempt
-    store = NodeStore(home / "nodes" / "partition-0")
-    assert Issuer(Identity.generate(), Policy(), store, attempt.terms).epoch() in [
-        blinder.epoch for blinder in attempt.blinders
-    ]
-    with store.blinder_shelf(attempt.terms.session) as shelf:
-        assert [bool(shelf.get(f"answered/{n}/train")) for n in (1, 2, 3)] == [True, True, False]
-
-
-def read_shelf(path):
-    with open_shelf(path, "key") as shelf:
-        return shelf.get("anything")
+def read_table(path):
+    with open_table(path) as table:
+        return table.get("anything")
 
 
 READERS = {
     "roster.json": read_roster,
     "nodes/partition-0/identity.json": lambda path: load_identity(path.parent),
-    "nodes/partition-0/keys/*/key.sqlite": read_shelf,
+    "nodes/partition-0/keys/*/key.sqlite": read_table,
     "nodes/partition-0/keys/*/model.npz": load_model,
-    "nodes/partition-0/blinder/*/blinder.sqlite": read_shelf,
-    "server/runs/*.json": lambda path: load_journals(path.parents[1]),
+    "nodes/partition-0/keys/*/start.arrays": lambda path: read_arrays(path, "starting-model"),
+    "nodes/partition-0/sessions/*/session.sqlite": read_table,
+    "nodes/partition-0/sessions/*/train.arrays": lambda path: read_arrays(path, "update"),
+    "server/runs/*.jsonl": lambda path: load_journals(path.parents[1]),
     "server/trainings/*/checkpoint.json": lambda path: checkpoint(path.parents[3]),
 }
 
 
 @pytest.mark.parametrize("pattern", READERS)
-def test_a_newer_format_is_refused(home, pattern):
-    [path] = home.glob(pattern)
+def test_a_newer_format_is_refused(newest, pattern):
+    [path] = newest.glob(pattern)
     if path.suffix == ".json":
         path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    elif path.suffix in (".jsonl", ".arrays"):
+        path.write_bytes(re.sub(rb'"version": \d', b'"version": 99', path.read_bytes(), count=1))
     elif path.suffix == ".npz":
         np.savez(path, about=np.frombuffer(b'{"version": 99}', np.uint8))
     else:
@@ -111,9 +111,9 @@ def test_a_newer_format_is_refused(home, pattern):
 
 
 @pytest.mark.parametrize("pattern", READERS)
-def test_a_damaged_file_is_named_and_left_as_it_is(home, pattern):
-    [path] = home.glob(pattern)
-    path.write_bytes(damaged := path.read_bytes()[40:])
-    with pytest.raises(StorageError, match=f"{path.name} is damaged"):
+def test_a_damaged_file_is_named_and_left_as_it_is(newest, pattern):
+    [path] = newest.glob(pattern)
+    path.write_bytes(damaged := path.read_bytes()[70:])
+    with pytest.raises(StorageError, match=f"{path.name}.*restore"):
         READERS[pattern](path)
     assert path.read_bytes() == damaged
