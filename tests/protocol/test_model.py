@@ -24,7 +24,7 @@ def explore(folder, *names):
     model = Path(__file__).with_name("unblinding.pml")
     for command in (
         ["spin", *(f"-D{name}" for name in names), "-a", model],
-        ["cc", "-DSAFETY", "-w", "-o", "pan", "pan.c"],
+        ["cc", "-O1", "-DSAFETY", "-w", "-o", "pan", "pan.c"],
         ["./pan", "-m100000"],
     ):
         output = subprocess.run(

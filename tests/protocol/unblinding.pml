@@ -71,7 +71,7 @@ end:
         if :: cohort = 1 :: cohort = 3 :: cohort = 7 :: cohort = 11 :: cohort = 13 :: cohort = 14
            :: cohort = ALL fi;
         if
-        :: (intact[a] & bit(n)) && (cohort & ~uploaded[a]) == 0
+        :: ((intact[a] & bit(n)) && (cohort & ~uploaded[a]) == 0
 #ifndef NO_MIN_COHORT
            && size(cohort) >= MIN_COHORT
 #endif
@@ -80,7 +80,7 @@ end:
 #else
            && (answered[n] == 0 || answered[n] == question(a, cohort))
 #endif
-           ->
+           ) ->
             answered[n] = question(a, cohort);
             answers[question(a, cohort)] = answers[question(a, cohort)] | bit(n);
             if
@@ -122,11 +122,11 @@ end:
         :: else ->
             if
             :: closed[n] = model; closures[model] = closures[model] | bit(n)    /* Close */
-            :: size(closures[model]) >= needed                                  /* Disclose */
+            :: (size(closures[model]) >= needed                                 /* Disclose */
 #ifndef NO_PINNED_CLOSURE
                && (closures[model] & PINNED)
 #endif
-               ->
+               ) ->
                 closed[n] = model;
                 assert(revealed == 0 || revealed == model);
                 revealed = model

@@ -6,7 +6,9 @@ recorded traffic is of no use to whoever steals the folder later.
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
+from flower_ppfl.core.ciphers.streams import digest
 from flower_ppfl.core.protocol.identity import ExchangeKey, seal, verified
 from flower_ppfl.core.protocol.messages import Card, Grant, Reason, Signed, Terms
 from flower_ppfl.core.protocol.node.context import Node
@@ -51,14 +53,17 @@ def accept(node: Node, secret_id: bytes | None, signed: Signed) -> bytes:
     expected = node.terms.id, node.identity.public, secret_id
     if (grant.terms, grant.recipient, grant.secret_id) != expected:
         raise VerificationError("a grant was made for another node, session or blinder")
+    label = _label(signed.signer, node.terms, secret_id)
+    # Loading HPKE takes longer than a small round, so the secret stays with the key that opens it.
+    entry = f"granted/{digest('granted', label.encode(), grant.sealed).hex()}"
     with node.store.session_table() as table:
-        private = table.get(_EXCHANGE)
-    try:
-        if private:
-            label = _label(signed.signer, node.terms, secret_id)
-            return ExchangeKey(private).unseal(label, grant.sealed)
-    except VerificationError:
-        pass  # It was sealed to an exchange key that this node has since lost.
+        if secret := table.get(entry):
+            return secret
+        # It fails if the grant was sealed to an exchange key that this node has since lost.
+        with suppress(VerificationError):
+            if private := table.get(_EXCHANGE):
+                table[entry] = secret = ExchangeKey(private).unseal(label, grant.sealed)
+                return secret
     raise Refused(Reason.NO_SECRETS)
 
 
