@@ -34,13 +34,15 @@ def take_repeats(
         return repeated
     unfinished = {key for (key,) in writer.find(schema.unfinished, rows)}
     relabelled = {}
-    for row, key in zip(
-        np.flatnonzero(repeated).tolist(), rows.keys[repeated].tolist(), strict=True
-    ):
-        record, label = stored[key], rows.labels[row]
+    keys, texts = rows.keys.tolist(), rows.texts()
+    for row in np.flatnonzero(repeated).tolist():
+        key, label = keys[row], rows.labels[row]
+        record = stored[key]
         other_label = bool(label) and folded(label) != folded(record.label or "")
         # A noised record has nothing left to compare.
-        other_values = not record.noised and not _same(rows, row, record)
+        other_values = not (
+            record.noised or record.readings == texts[row] or _same(rows, row, record)
+        )
         if key in unfinished and not noised:
             # A whole line may also bring a label that comes later, which changes no record.
             changed = other_values or (other_label and bool(record.label or rows.doubt[row]))

@@ -1,5 +1,6 @@
 """Finished rows of one device, each with the identity and the time that it is stored under."""
 
+import json
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -59,6 +60,13 @@ class Rows:
 
     def extents(self) -> list[Extent]:
         return list(zip(self.keys.tolist(), self.lasts.tolist(), strict=True))
+
+    def texts(self) -> list[str]:
+        """Return each row's values as the store keeps them."""
+        names = (json.dumps(name, ensure_ascii=False).replace("%", "%%") for name in self.signals)
+        # A finite float's repr is JSON, and reads back to the same bits.
+        template = "{" + ",".join(f"{name}:%r" for name in names) + "}"
+        return [template % tuple(values) for values in self.values.tolist()]
 
     def near(self, others: Self) -> Self:
         """Return those of these rows that lie in the source and the range of the others."""

@@ -1,6 +1,5 @@
 """Adds one device's rows to the store, and knows which are there already."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,7 +62,7 @@ class Writer:
         """Take one row in place of its unfinished record, which must not be anchored if changed."""
         identity = {"device": self.device, "source": row.sources[0], "position": int(row.keys[0])}
         if changed:
-            fields = {"readings": _texts(row)[0]} | (
+            fields = {"readings": row.texts()[0]} | (
                 {"label": row.labels[0]} if row.labels[0] else {}
             )
             self.connection.execute(schema.records.update().filter_by(**identity).values(fields))
@@ -144,16 +143,9 @@ class Writer:
                 }
                 for source, key, time, label, text, salt in zip(
                     *(column.tolist() for column in columns),
-                    _texts(rows),
+                    rows.texts(),
                     new_salts(len(rows)),
                     strict=True,
                 )
             ],
         )
-
-
-def _texts(rows: Rows) -> list[str]:
-    names = (json.dumps(name, ensure_ascii=False).replace("%", "%%") for name in rows.signals)
-    # A finite float's repr is JSON, and reads back to the same bits.
-    template = "{" + ",".join(f"{name}:%r" for name in names) + "}"
-    return [template % tuple(values) for values in rows.values.tolist()]
