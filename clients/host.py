@@ -23,6 +23,9 @@ from flower_ppfl.logs import logger
 if TYPE_CHECKING:
     from flower_ppfl.chain.claims import Claimant
 
+# A SuperNode saves an app's state after the reply has left, and the next message does not wait.
+_LARGE_STATE_BYTES = 20 * 2**20
+
 InputsOption = Callable[[Context], Mapping[str, str]] | None
 
 
@@ -52,6 +55,11 @@ class AppHost:
         size = config.get("num-partitions")
         simulated = config.keys() == {"partition-id", "num-partitions"}
         return size if simulated and isinstance(size, int) and size > 0 else None
+
+    @property
+    def large_state(self) -> bool:
+        records = self.context.state.values()
+        return sum(record.count_bytes() for record in records) > _LARGE_STATE_BYTES
 
     def now(self) -> float:
         return time.time()

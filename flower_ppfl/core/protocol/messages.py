@@ -418,6 +418,8 @@ class Upload:
     metrics: Annotated[tuple[Metric, ...], Size(MAX_METRICS)]
     blinded_metrics: Blob = field(repr=False)
     attachment: Attachment
+    large_state: bool = False
+    """Flower may lose the app's state if another message is queued behind this node's work."""
 
 
 @dataclass(frozen=True)

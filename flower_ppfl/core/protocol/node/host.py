@@ -61,6 +61,9 @@ class Host(Protocol):
     @property
     def population(self) -> int | None: ...
 
+    @property
+    def large_state(self) -> bool: ...
+
     def now(self) -> float: ...
 
     def inputs(self) -> Mapping[str, str]:

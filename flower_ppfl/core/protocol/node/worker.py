@@ -134,6 +134,7 @@ class Worker:
             outcome.records,
             *metrics.blind(outcome.metrics, member.weight, secrets, attempt, member.nonce),
             outcome.attachment,
+            node.host.large_state,
         )
         return upload, bodies
 
