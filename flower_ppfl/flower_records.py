@@ -1,16 +1,14 @@
 """How packets and arrays sit in Flower's records. The strategy and the mod both use it."""
 
-import io
-import math
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
-import numpy as np
 from flwr.app import Array, ArrayRecord, RecordDict
 from numpy.typing import NDArray
 
+from flower_ppfl.core.ciphers import npy
+from flower_ppfl.core.ciphers.layout import dtype_name
 from flower_ppfl.core.ciphers.streams import digest
 from flower_ppfl.core.protocol.messages import Body, Packet
 from flower_ppfl.core.protocol.outcome import Arrays
@@ -20,7 +18,6 @@ PACKET_RECORD = "flower-ppfl"
 # Not NumPy's type, so that no plain strategy can average ciphertext by accident.
 _STYPE = "flower-ppfl.packet"
 NUMPY_STYPE = "numpy.ndarray"
-_NPY_MAGIC = b"\x93NUMPY\x01\x00"
 
 # Names in Flower's older API.
 LEGACY_FIT = "fitins.parameters"
@@ -84,35 +81,9 @@ def view_arrays(record: ArrayRecord) -> Arrays:
     return {name: _view(array) for name, array in record.items()}
 
 
-# NumPy takes longer over a small array's header than we do over its values, so headers are cached.
-
-
 def _to_array(array: NDArray[Any]) -> Array:
-    header = _header_for(array.dtype, array.shape)
-    values = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    return Array(array.dtype.name, array.shape, NUMPY_STYPE, b"".join([header, values]))
-
-
-@lru_cache(maxsize=4096)
-def _header_for(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    about = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
-    np.lib.format.write_array_header_1_0(out := io.BytesIO(), about)
-    return out.getvalue()
+    return Array(dtype_name(array.dtype), array.shape, NUMPY_STYPE, b"".join(npy.parts(array)))
 
 
 def _view(array: Array) -> NDArray[Any]:
-    data = array.data
-    if array.stype != NUMPY_STYPE or not data.startswith(_NPY_MAGIC):
-        return array.numpy()
-    end = (
-        len(_NPY_MAGIC) + 2 + int.from_bytes(data[len(_NPY_MAGIC) : len(_NPY_MAGIC) + 2], "little")
-    )
-    shape, fortran, dtype = _parsed_header(data[len(_NPY_MAGIC) : end])
-    return np.frombuffer(data, dtype, math.prod(shape), end).reshape(
-        shape, order="F" if fortran else "C"
-    )
-
-
-@lru_cache(maxsize=4096)
-def _parsed_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
+    return npy.view(array.data) if array.stype == NUMPY_STYPE else array.numpy()

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from flower_ppfl.errors import DataError
@@ -18,6 +20,12 @@ MAX_ARRAYS = 65_535
 _MAX_DIMENSIONS = 32
 
 Arrays = Mapping[str, NDArray[Any]]
+
+
+@lru_cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """NumPy builds the name afresh each time, which tells on a model of many small arrays."""
+    return dtype.name
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ class ArraySpec:
         return self.size * (2 if self.dtype.startswith("complex") else 1)
 
     def describes(self, array: NDArray[Any]) -> bool:
-        return array.shape == self.shape and array.dtype.newbyteorder("=") == self.dtype
+        return array.shape == self.shape and dtype_name(array.dtype) == self.dtype
 
 
 @dataclass(frozen=True)
@@ -67,9 +75,11 @@ class Layout:
 
     @classmethod
     def of(cls, arrays: Arrays) -> Self:
-        return cls(tuple(ArraySpec(name, a.dtype.name, a.shape) for name, a in arrays.items()))
+        return cls(
+            tuple(ArraySpec(name, dtype_name(a.dtype), a.shape) for name, a in arrays.items())
+        )
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(spec.size for spec in self.arrays)
 

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from flower_ppfl.core.ciphers.layout import Layout
+from flower_ppfl.core.ciphers.layout import DTYPES, Layout
 from flower_ppfl.core.ciphers.streams import digest
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import release_1, wire
@@ -17,6 +17,7 @@ from flower_ppfl.errors import MalformedError
 
 AnyAggregate = m.AggregateHeader | release_1.AggregateHeader
 _CHUNK = 2**20
+_STORED = {name: np.dtype(name).newbyteorder("<") for name in DTYPES}
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,12 +127,10 @@ def pack_arrays(arrays: Arrays) -> bytes:
 
 def unpack_arrays(layout: Layout, body: bytes | memoryview) -> Arrays:
     """Undo `pack_arrays`. The arrays are read-only views of ``body``."""
-    dtypes = [np.dtype(spec.dtype).newbyteorder("<") for spec in layout.arrays]
-    specs = list(zip(layout.arrays, dtypes, strict=True))
-    if len(body) != sum(spec.size * dtype.itemsize for spec, dtype in specs):
+    if len(body) != sum(spec.size * _STORED[spec.dtype].itemsize for spec in layout.arrays):
         raise MalformedError("a plain model does not have the size of its layout")
     arrays, offset = {}, 0
-    for spec, dtype in specs:
-        arrays[spec.name] = np.frombuffer(body, dtype, spec.size, offset).reshape(spec.shape)
-        offset += spec.size * dtype.itemsize
+    for spec in layout.arrays:
+        array = np.frombuffer(body, _STORED[spec.dtype], spec.size, offset)
+        arrays[spec.name], offset = array.reshape(spec.shape), offset + array.nbytes
     return arrays

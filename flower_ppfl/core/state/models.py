@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from flower_ppfl.core import storage
+from flower_ppfl.core.ciphers import npy
 from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.errors import StorageError
 
@@ -26,8 +27,13 @@ def write_model(
 ) -> None:
     about = {"version": _VERSION, "id": model_id.hex(), "round": server_round}
     about |= {"names": list(arrays), "inputs": dict(inputs or {})}
-    with storage.atomic_file(path) as file:
-        np.savez(file, *arrays.values(), about=np.frombuffer(json.dumps(about).encode(), np.uint8))
+    entries = {f"arr_{index}": array for index, array in enumerate(arrays.values())}
+    entries["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
+    # As `numpy.savez` does, but without copying large arrays or lingering over small ones.
+    with storage.atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in entries.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                entry.writelines(npy.parts(array))
 
 
 def read_model_id(path: Path) -> bytes:
@@ -42,8 +48,12 @@ def read_inputs(path: Path) -> dict[str, str]:
 
 
 def read_model(path: Path) -> Arrays:
+    """Return the arrays, read-only."""
     with _archive(path) as (about, archive):
-        return {name: archive[f"arr_{index}"] for index, name in enumerate(about["names"])}
+        return {
+            name: npy.view(archive.read(f"arr_{index}.npy"))
+            for index, name in enumerate(about["names"])
+        }
 
 
 def find_model(path: Path) -> Path:
@@ -66,10 +76,10 @@ def _progress(path: Path) -> tuple[int, int]:
 
 
 @contextmanager
-def _archive(path: Path) -> Iterator[tuple[dict[str, Any], Any]]:
+def _archive(path: Path) -> Iterator[tuple[dict[str, Any], zipfile.ZipFile]]:
     try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            about = json.loads(archive["about"].tobytes())
+        with zipfile.ZipFile(path) as archive:
+            about = json.loads(npy.view(archive.read("about.npy")).tobytes())
             storage.require_version(path, about["version"], _VERSION)
             yield about, archive
     except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError):

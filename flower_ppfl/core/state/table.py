@@ -1,7 +1,8 @@
 """Named bytes in one SQLite file, so that they are kept, and lost, only together."""
 
+import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from flower_ppfl.core import storage
@@ -13,15 +14,14 @@ _SCHEMA = "CREATE TABLE shelf (name TEXT PRIMARY KEY, value BLOB)"
 class FileTable:
     """Reads from the file, and holds writes back until `open_table` commits them."""
 
-    def __init__(self, database: Database | None) -> None:
-        self._database = database
+    def __init__(self, connection: sqlite3.Connection | None) -> None:
+        self._connection = connection
         self.changes: dict[str, bytes] = {}
 
     def get(self, name: str) -> bytes | None:
-        if name in self.changes or self._database is None:
+        if name in self.changes or self._connection is None:
             return self.changes.get(name)
-        with self._database.reading() as connection:
-            row = connection.execute("SELECT value FROM shelf WHERE name = ?", [name]).fetchone()
+        row = self._connection.execute("SELECT value FROM shelf WHERE name = ?", [name]).fetchone()
         return bytes(row[0]) if row else None
 
     def __setitem__(self, name: str, value: bytes) -> None:
@@ -36,11 +36,15 @@ def open_table(path: Path) -> Iterator[FileTable]:
     with storage.locked(path.parent.parent):
         if path.exists() and not path.stat().st_size:
             path.unlink()  # Release 0.1 left it so if it was killed before its first commit.
-        table = FileTable(Database(path, _SCHEMA) if path.exists() else None)
+        database, changes = Database(path, _SCHEMA) if path.exists() else None, {}
         try:
-            yield table
+            with database.reading() if database else nullcontext() as reader:
+                table = FileTable(reader)
+                changes = table.changes
+                yield table
         finally:
-            if table.changes:
-                with Database(path, _SCHEMA).writing() as connection:
-                    rows = table.changes.items()
-                    connection.executemany("INSERT OR REPLACE INTO shelf VALUES (?, ?)", rows)
+            if changes:
+                with (database or Database(path, _SCHEMA)).writing() as writer:
+                    writer.executemany(
+                        "INSERT OR REPLACE INTO shelf VALUES (?, ?)", changes.items()
+                    )
