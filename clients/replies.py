@@ -48,7 +48,7 @@ def read_reply(
             f"The reply's MetricRecord needs one finite number under {order.weight_key!r}, which "
             "is the strategy's weighted_by_key."
         )
-    arrays = _model(content, array_names) if training and weight else {}
+    arrays = _model(content, array_names) if training else {}
     return Outcome(weight, int(weight), arrays, metrics, records=tuple(records))
 
 
@@ -130,7 +130,7 @@ def _metrics(content: RecordDict, public: Collection[str]) -> tuple[dict[str, An
         elif name in public:
             records.append(_outline(name, RecordKind.CONFIG, record, record))
         else:
-            logger.info(
+            logger.debug(
                 "The record %r stays on the node, as the mod's public option lacks it.", name
             )
             records.append(Record(name, RecordKind.CONFIG, None, ()))
@@ -155,7 +155,7 @@ def _legacy_metrics(
         if isinstance(reported[key], int | float):
             metrics[LEGACY_METRIC + key] = +reported[key]  # A bool counts as an integer.
         else:
-            logger.info(
+            logger.debug(
                 "The metric %r stays on the node, as the mod's public option lacks it.", key
             )
     return metrics, outlines

@@ -38,9 +38,8 @@ class Aggregation:
         self._computed = changed or self._run.needs.optimises
         if changed:
             return [to_record(widened(view_arrays(record or ArrayRecord()))) for record in given]
-        return [to_record(widened(self._mean or {})) if self._computed else ArrayRecord()] * len(
-            given
-        )
+        each = to_record(widened(self._mean or {})) if self._computed else ArrayRecord()
+        return [each] * len(given)
 
     def from_flower(self, result: ArrayRecord | None) -> ArrayRecord | None:
         """Return the aggregate, given what Flower made of `for_flower`."""
@@ -79,5 +78,6 @@ class Aggregation:
 
 def _contents(record: ArrayRecord) -> dict[str, object]:
     return {
-        name: a.name if isinstance(a, hidden.HiddenArray) else a.data for name, a in record.items()
+        name: a.data.spec if isinstance(a.data, hidden.HiddenData) else a.data
+        for name, a in record.items()
     }

@@ -18,6 +18,7 @@ from flower_ppfl.strategies.hidden import Hidden
 from flower_ppfl.strategies.metrics_function import Function
 
 _INTEGERS = 2**63
+_NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Outline:
 @dataclass
 class Cohort:
     collection: Collection
+    server_round: int
+    """As the strategy's loop counts."""
     metric_name: Callable[[str, str], str]
     """Gives the blinded name of a record's key."""
     warned: set[str]
@@ -43,11 +46,8 @@ class Cohort:
 
     @property
     def weights(self) -> list[float]:
-        weights = self.collection.weights
-        return [
-            int(w) if (w := weights[peer]).is_integer() and w < _INTEGERS else w
-            for peer in self.members
-        ]
+        weights = self.collection.weights.values() if self.members else ()
+        return [int(w) if w.is_integer() and w < _INTEGERS else w for w in weights]
 
     @property
     def failures(self) -> dict[Peer, str]:
@@ -101,26 +101,20 @@ class Cohort:
         return kept
 
     def explain_absence(self, names: Sequence[str]) -> None:
-        if (
-            new := [name for name in names if name not in self.warned]
-        ) and not self.collection.in_search:
-            self.warned.update(new)
-            hidden = sorted(
-                {
-                    key
-                    for u in self.collection.uploads.values()
-                    for r in u.records
-                    for key in r.hidden
-                }
-                - {self.collection.job.weight_key}
-            )
-            logger.warning(
-                "Leaving out of the results: %s. The server has one total of each metric that all "
-                "nodes report, a weighted mean or a sum of counts, and that is not enough. If it "
-                "may read each node's value, name the metric (of %s) in the mod's public=[...].",
-                ", ".join(map(repr, new)),
-                ", ".join(map(repr, hidden[:20])),
-            )
+        new = [name for name in names if name not in self.warned]
+        if not new or self.collection.in_search:
+            return
+        self.warned.update(new)
+        records = [r for upload in self.collection.uploads.values() for r in upload.records]
+        hidden = {key for r in records for key in r.hidden} - {self.collection.job.weight_key}
+        likely = {key for key in hidden if any(key in str(name) for name in new)} or hidden
+        logger.warning(
+            "Leaving %s out of the results. The server has only one total of each metric that all "
+            "nodes report: its weighted mean, or a sum of counts. If it may read each node's "
+            "value, name what is needed in the mod, as in BlindedPaillierMod(public=%r).",
+            ", ".join(map(repr, new)),
+            sorted(likely)[:_NAMES_SHOWN],
+        )
 
     def require_whole(self, weights: Sequence[tuple[int, Any]]) -> None:
         """Refuse replies, given as node ids and weights, that the mean is not of."""
@@ -129,7 +123,8 @@ class Cohort:
             raise HiddenValueError(
                 "The strategy dropped or reweighted some replies, but the server has only the mean "
                 "of the whole cohort, by the nodes' own weights. Choose the nodes when you "
-                "configure the round, and have them report the weights that you want."
+                "configure the round, or have them report the weights that you want, with 0 to "
+                "stay out."
             )
 
 

@@ -9,7 +9,7 @@ from flower_ppfl.core.protocol.server.session import Session
 from flower_ppfl.core.protocol.server.training import Snapshot
 from flower_ppfl.errors import ConfigError, EncryptedModelError
 from flower_ppfl.flower_records import to_record, view_arrays
-from flower_ppfl.strategies.hidden import HiddenArray, Source, hidden_arrays, source_of
+from flower_ppfl.strategies.hidden import Source, hidden_arrays, is_whole, source_of
 
 _REMEDIES = {
     Reveal.NEVER: (
@@ -18,8 +18,9 @@ _REMEDIES = {
         'last model, or reveal="every-round".'
     ),
     Reveal.FINAL: (
-        "The server can read only the last model, and this is that of round {round}. To read every "
-        'model, pass reveal="every-round". Updates stay hidden.'
+        "The server can read only the last model, once start() returns or num_rounds are done, and "
+        'this is that of round {round}. To read every model, pass reveal="every-round". Updates '
+        "stay hidden."
     ),
 }
 
@@ -27,12 +28,13 @@ _REMEDIES = {
 def altered_model() -> ConfigError:
     return ConfigError(
         "The strategy must send each node one message, with the newest global model as it was "
-        "given. Put what differs between nodes in their config."
+        "given. Put what differs between nodes in their config. To change the model or go back to "
+        'an earlier one, pass reveal="every-round".'
     )
 
 
 class ModelExchange:
-    def __init__(self, session: Session, num_rounds: int, initial: ArrayRecord) -> None:
+    def __init__(self, session: Session, num_rounds: float, initial: ArrayRecord) -> None:
         self._session, self._num_rounds = session, num_rounds
         self._revealed: ArrayRecord | None = None
         self._declined: set[int] = set()
@@ -83,18 +85,14 @@ class ModelExchange:
         session, source = self._session, source_of(record)
         training = session.training
         if source:
-            if not all(
-                isinstance(a, HiddenArray) and a.source is source and a.name == n
-                for n, a in record.items()
-            ):
+            if not is_whole(record, source):
                 raise altered_model()
             if source.round in self.failed - self._declined:
                 return  # The nodes rejected it, so the last good model takes its place.
             if source.round == training.good.round and phase is Phase.TRAIN:
                 self._decline()
-            if source.round != training.newest.round or len(record) != len(
-                training.newest.model.layout.arrays
-            ):
+            newest = training.newest
+            if (source.round, len(record)) != (newest.round, len(newest.model.layout.arrays)):
                 raise altered_model()
         elif self._revealed and _data(record) == _data(self._revealed):
             return

@@ -1,25 +1,30 @@
 """What stands in for the values that the server does not have. Reading one names the remedy."""
 
 import copy
+import math
 from collections import UserDict
 from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self, SupportsIndex
 
+import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
 from numpy.typing import NDArray
 
-from flower_ppfl.core.ciphers.layout import Layout
+from flower_ppfl.core.ciphers.layout import ArraySpec, Layout
 from flower_ppfl.errors import EncryptedModelError, HiddenValueError
 
-NOT_QUALIFYING = (
+# A plain Array that is made from a stand-in's fields quotes this type in its error.
+_STYPE = "encrypted by flower-ppfl (see reveal)"
+_NPY_HEADER_BYTES = 128
+_NOT_QUALIFYING = (
     "That suits code which needs only the weighted mean, and not an unweighted mean, FedNova, or "
     "anything else that looks at single nodes."
 )
 _UPDATE_REMEDY = (
     "The server never gets a node's arrays. Call super()'s aggregation for the mean. Or pass "
     'needs_only_mean=True and reveal="every-round", and every reply holds the mean. '
-    + NOT_QUALIFYING
+    + _NOT_QUALIFYING
 )
 
 
@@ -30,12 +35,6 @@ class Source:
     read: Callable[[], ArrayRecord]
     round: int | None = None
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-    def __reduce__(self) -> Any:
-        return ArrayRecord, (dict(self.read()),)
-
 
 def _no_update() -> NoReturn:
     raise EncryptedModelError(_UPDATE_REMEDY)
@@ -44,12 +43,48 @@ def _no_update() -> NoReturn:
 NODE_UPDATE = Source(_no_update)
 
 
-class HiddenArray(Array):
+class HiddenData(bytes):
+    """An array's bytes. It marks the stand-in, as Flower keeps it when it copies an Array."""
+
     source: Source
-    name: str
+    spec: ArraySpec
+
+    def read(self) -> Array:
+        return self.source.read()[self.spec.name]
+
+    def __len__(self) -> int:
+        """Strategies count their traffic by this."""
+        return _NPY_HEADER_BYTES + math.prod(self.spec.shape) * np.dtype(self.spec.dtype).itemsize
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, HiddenData) and other.source is self.source:
+            return other.spec == self.spec
+        return other == self.read().data
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return bytes, (self.read().data,)
+
+
+class HiddenArray(Array):
+    data: HiddenData
 
     def numpy(self) -> NDArray[Any]:
-        return self.source.read()[self.name].numpy()
+        return self.data.read().numpy()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Array) and self.data == other.data
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return Array, (self.numpy(),)
 
 
 class HiddenArrays(ArrayRecord):
@@ -65,15 +100,22 @@ class HiddenArrays(ArrayRecord):
 def hidden_arrays(layout: Layout, source: Source) -> HiddenArrays:
     record = HiddenArrays()
     for spec in layout.arrays:
-        # A plain Array that is made from its fields quotes this type in its error.
-        array = HiddenArray(spec.dtype, spec.shape, "encrypted by flower-ppfl (see reveal)", b"")
-        array.source, array.name = source, spec.name
-        record[spec.name] = array
+        data = HiddenData()
+        data.source, data.spec = source, spec
+        record[spec.name] = HiddenArray(spec.dtype, spec.shape, _STYPE, data)
     return record
 
 
 def source_of(record: ArrayRecord) -> Source | None:
-    return next((a.source for a in record.values() if isinstance(a, HiddenArray)), None)
+    return next((a.data.source for a in record.values() if isinstance(a.data, HiddenData)), None)
+
+
+def is_whole(record: ArrayRecord, source: Source) -> bool:
+    """Tell whether each array is a stand-in from this source, under its own name."""
+    return all(
+        isinstance(a.data, HiddenData) and a.data.source is source and a.data.spec.name == name
+        for name, a in record.items()
+    )
 
 
 class HiddenTensors(list[bytes]):
@@ -108,7 +150,7 @@ class Hidden:
             return copy.copy(self.value)
         advice = (
             " For its weighted mean or its sum, use the strategy's metrics function; or pass "
-            f"needs_only_mean=True, and every reply holds the weighted mean. {NOT_QUALIFYING}"
+            f"needs_only_mean=True, and every reply holds the weighted mean. {_NOT_QUALIFYING}"
         )
         raise HiddenValueError(
             f"The server does not get a node's {self.key!r}. If it may, name it in the mod: "
@@ -166,6 +208,8 @@ class Hiding:
 
     def copy(self) -> Self:
         return self.of(self.public, self.hidden)
+
+    __copy__ = copy
 
 
 class HidingMetrics(Hiding, MetricRecord):

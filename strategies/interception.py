@@ -24,8 +24,9 @@ def before_flower(strategy: Any, hooks: Hooks) -> Iterator[None]:
 
     make_class: Any = type(original)
     between: Any = make_class(base.__name__, (base,), {name: method(name) for name in hooks})
+    names = {"__module__": original.__module__}
     strategy.__class__ = (
-        between if original is base else make_class(original.__name__, (original, between), {})
+        between if original is base else make_class(original.__name__, (original, between), names)
     )
     try:
         yield

@@ -78,12 +78,12 @@ class Rounds:
         try:
             tasks = self._configure(Phase.EVALUATE, number)
         except TrainingError as error:
-            logger.warning("Round %d has no federated evaluation: %s", number, error)
+            self._run.skip_evaluation(error)
             return
-        evaluation = self._run.evaluate(tasks, defer=self._defers) if tasks else None
+        evaluation = self._run.evaluate(number, tasks, defer=self._defers) if tasks else None
         self._take_late_evaluations()
         if evaluation:
-            self._aggregate_evaluate(number, evaluation)
+            self._aggregate_evaluate(evaluation)
 
     def finish(self) -> None:
         run, history = self._run, self._history
@@ -97,54 +97,48 @@ class Rounds:
             history.metrics_distributed,
             history.metrics_centralized,
         )
+        undone = run.undone
         series: list[list[Any]] = [history.losses_distributed, history.losses_centralized]
         for entries in [*series, *(entries for some in metrics for entries in some.values())]:
-            entries[:] = [entry for entry in entries if entry[0] not in run.models.failed]
+            entries[:] = [entry for entry in entries if entry[0] not in undone]
 
     def _configure(self, phase: Phase, number: int) -> dict[int, Task]:
         method, model_record, config_record = _STEPS[phase]
         clients = TrainersOnly(self._clients, partial(self._run.nodes, phase))
-        instructions = getattr(self._strategy, method)(number, to_parameters(self.model), clients)
+        instructions = getattr(self._strategy, method)(
+            server_round=number, parameters=to_parameters(self.model), client_manager=clients
+        )
         tasks = {}
         for proxy, ins in instructions:
             if proxy.node_id in tasks or ins.parameters != instructions[0][1].parameters:
                 raise altered_model()
             content = RecordDict({config_record: ConfigRecord(ins.config)})
             carrier = Message(content, proxy.node_id, phase.value, group_id=str(number))
-            tasks[proxy.node_id], self._proxies[proxy.node_id] = (
-                task_of(carrier, model_record),
-                proxy,
-            )
+            tasks[proxy.node_id] = task_of(carrier, model_record)
+            self._proxies[proxy.node_id] = proxy
         if tasks:
             self._run.models.sent(replies.to_record(instructions[0][1].parameters), phase)
         return tasks
 
     def _aggregate_fit(self, number: int, cohort: Cohort) -> None:
         self._aggregation = aggregation = Aggregation(self._run, cohort) if cohort.members else None
-        results = (
-            self._results(
-                cohort,
-                lambda _, count, metrics: FitRes(
-                    OK, to_parameters(aggregation.in_reply), count, metrics
-                ),
-            )
-            if aggregation
-            else []
+        arrays = aggregation.in_reply if aggregation else ArrayRecord()
+        results = self._results(
+            cohort, lambda _, count, metrics: FitRes(OK, to_parameters(arrays), count, metrics)
         )
-        parameters, metrics = self._strategy.aggregate_fit(number, results, _failures(cohort))
+        failures = _failures(cohort)
+        logger.info(
+            "aggregate_fit: received %d results and %d failures", len(results), len(failures)
+        )
+        parameters, metrics = self._strategy.aggregate_fit(number, results, failures)
         self._aggregation = self._cohort = None
-        if (
-            aggregation
-            and (
-                model := aggregation.conclude(replies.to_record(parameters) if parameters else None)
-            )
-            is not None
-        ):
+        model = replies.to_record(parameters) if parameters else None
+        if aggregation and (model := aggregation.conclude(model)) is not None:
             self.model = model
             self._history.add_metrics_distributed_fit(number, metrics)
 
-    def _aggregate_evaluate(self, number: int, cohort: Cohort) -> None:
-        results = self._results(cohort, replies.HidingEvaluateRes)
+    def _aggregate_evaluate(self, cohort: Cohort) -> None:
+        number, results = cohort.server_round, self._results(cohort, replies.HidingEvaluateRes)
         loss, metrics = self._strategy.aggregate_evaluate(number, results, _failures(cohort))
         if loss is not None:
             logger.info(
@@ -156,18 +150,20 @@ class Rounds:
     def _take_late_evaluations(self) -> None:
         late = self._run.late_evaluations
         while late:
-            self._aggregate_evaluate(late[0].collection.job.round, late.pop(0))
+            self._aggregate_evaluate(late.pop(0))
 
     def _evaluate_centrally(self, number: int) -> None:
         self._last_central = number
-        if (result := self._strategy.evaluate(number, to_parameters(self.model))) is None:
+        if (
+            result := self._strategy.evaluate(number, parameters=to_parameters(self.model))
+        ) is None:
             return
         loss, metrics = result
         logger.info("Global evaluation: loss %s, metrics %s", loss, metrics)
         self._history.add_loss_centralized(number, loss)
         self._history.add_metrics_centralized(number, metrics)
         numeric = {name: float(v) for name, v in metrics.items() if not isinstance(v, str | bytes)}
-        self._run.note_central(number, {"loss": float(loss), **numeric})
+        self._run.note_central({"loss": float(loss), **numeric})
 
     def _results(self, cohort: Cohort, result: Callable[[Any, Any, Any], Any]) -> _Results:
         self._cohort = cohort

@@ -36,12 +36,8 @@ def api_of(needs: Needs) -> Api:
 
 class HidingEvaluateRes(EvaluateRes):
     def __init__(self, loss: float | Hidden, num_examples: int, metrics: Any) -> None:
-        self.status, self.own_loss, self.num_examples, self.metrics = (
-            OK,
-            loss,
-            num_examples,
-            metrics,
-        )
+        self.status, self.own_loss = OK, loss
+        self.num_examples, self.metrics = num_examples, metrics
 
     @property
     def loss(self) -> Any:
@@ -82,14 +78,11 @@ def user_function(core: Any, phase: Phase, each: Sequence[Any]) -> Function | No
     if not (function := getattr(core, FUNCTIONS[phase], None)):
         return None
 
-    def call(weights: Sequence[float], values: Values) -> Mapping[str, Any]:
+    def arguments(weights: Sequence[float], values: Values) -> tuple[Any, ...]:
         rows = zip(weights, each, values, strict=True)
-        return dict(
-            function([(w, m.filled(own) if isinstance(m, Hiding) else m) for w, m, own in rows])
-            or {}
-        )
+        return ([(w, m.filled(own) if isinstance(m, Hiding) else m) for w, m, own in rows],)
 
-    return call
+    return Function(function, arguments)
 
 
 def to_parameters(model: ArrayRecord) -> Parameters:

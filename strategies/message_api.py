@@ -39,6 +39,17 @@ from flower_ppfl.strategies.tasks import task_of
 _Aggregated = tuple[ArrayRecord | None, MetricRecord | None]
 
 
+class Awaited(MetricRecord):
+    """Holds a deferred evaluation's place in the result, which Flower's loop logs at its end."""
+
+    def fill(self, metrics: MetricRecord) -> None:
+        self.update(metrics)
+        self.__class__ = MetricRecord  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return "follows in the next round"
+
+
 class Seam:
     def __init__(self, run: Run, grid: Grid, weight_key: str) -> None:
         self._run, self._weight_key, needs = run, weight_key, run.needs
@@ -53,8 +64,9 @@ class Seam:
         """The last round that the strategy's loop asked to configure."""
         self._cohorts: dict[Phase, Cohort | None] = dict.fromkeys(FUNCTIONS)
         self._aggregation: Aggregation | None = None
-        self._requests: dict[int, Message] = {}
-        self.late_results: dict[int, MetricRecord] = {}
+        self._withheld = False
+        """Whether we kept the last evaluation from taking place."""
+        self._awaited: dict[int, Awaited] = {}
 
     @property
     def catching_up(self) -> bool:
@@ -84,6 +96,7 @@ class Seam:
                     self._configure, Phase.EVALUATE, outer.configure_evaluate
                 ),
                 "aggregate_train": partial(self._aggregate_train, outer.aggregate_train),
+                "aggregate_evaluate": partial(self._aggregate_evaluate, outer.aggregate_evaluate),
             }
             stack.enter_context(replaced(outer, wrappers))
             yield
@@ -93,37 +106,35 @@ class Seam:
     def _nodes(self) -> list[int]:
         return self._run.nodes(self._phase)
 
-    def _play(self, phase: Phase, messages: Sequence[Message]) -> list[Message]:
+    def _play(
+        self, phase: Phase, messages: Sequence[Message], timeout: float | None
+    ) -> list[Message]:
         run = self._run
         if self.catching_up:
             raise cannot_resume(run.needs.layers[0])
         tasks = self._tasks(phase, messages)
         if phase is Phase.TRAIN:
             self._cohorts[phase] = self._aggregation = None  # They hold the last mean.
-            cohort: Cohort | None = run.train(self.configured, tasks)
+            cohort: Cohort | None = run.train(self.configured, tasks, timeout)
         else:
-            cohort = run.evaluate(tasks, defer=self._defers)
+            cohort = run.evaluate(self.configured, tasks, timeout, defer=self._defers)
         self.take_late_evaluations()
-        self._requests = {message.metadata.dst_node_id: message for message in messages}
-        try:
-            return self._replies(phase, cohort)
-        finally:
-            self._requests = {}
+        self._withheld = phase is Phase.EVALUATE and cohort is None
+        if self._withheld and run.evaluation_is_deferred:
+            self._awaited[self.configured] = Awaited()
+        return self._replies(phase, cohort, messages)
 
     def take_late_evaluations(self) -> None:
         late = self._run.late_evaluations
         while late:
-            number, replies = (
-                late[0].collection.job.round,
-                self._replies(Phase.EVALUATE, late.pop(0)),
-            )
-            if (
-                metrics := self._run.needs.layers[0].aggregate_evaluate(number, replies)
-            ) is not None:
+            cohort = late.pop(0)
+            number, replies = cohort.server_round, self._replies(Phase.EVALUATE, cohort, [])
+            metrics = self._run.needs.layers[0].aggregate_evaluate(number, replies)
+            if metrics is not None:
                 logger.info(
                     "\t└──> Aggregated MetricRecord of round %d's evaluation: %s", number, metrics
                 )
-                self.late_results[number] = metrics
+                self._awaited.pop(number).fill(metrics)
 
     def _configure(
         self, phase: Phase, method: Callable[..., Any], server_round: int, *args: Any, **kwargs: Any
@@ -131,14 +142,16 @@ class Seam:
         self._phase, self._cohorts[phase] = phase, None
         if phase is Phase.TRAIN:
             self.configured = server_round
-        if self.catching_up or (phase is Phase.EVALUATE and self._run.session.failing):
+        self._withheld = self.catching_up or (phase is Phase.EVALUATE and self._run.session.failing)
+        if self._withheld:
             return []
         try:
             return method(server_round, *args, **kwargs)
         except TrainingError as error:
             if phase is Phase.TRAIN:
                 raise
-            logger.warning("Round %d has no federated evaluation: %s", server_round, error)
+            self._run.skip_evaluation(error)
+            self._withheld = True
             return []
 
     def _aggregate_train(
@@ -151,6 +164,19 @@ class Seam:
             arrays = aggregation.conclude(arrays)
             self._cohorts[Phase.TRAIN] = self._aggregation = None
         return arrays, metrics
+
+    def _aggregate_evaluate(
+        self,
+        method: Callable[..., Any],
+        server_round: int,
+        replies: Iterable[Message],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        replies = list(replies)
+        if self._withheld and not replies:  # Code that has always had replies may not cope.
+            return self._awaited.get(server_round)
+        return method(server_round, replies, *args, **kwargs)
 
     # What stands before Flower's own methods.
 
@@ -246,7 +272,7 @@ class Seam:
             records = dict(message.content)
             name = _model_name(records_of(message.content, ArrayRecord), key)
             model = records.pop(name, None) if name else ArrayRecord()
-            if not models or (model is not models[0] and model != models[0]):
+            if not models or not _same_model(model, models[0]):
                 models.append(model)
             carrier = copy.copy(message)
             carrier.content = RecordDict(records)
@@ -256,7 +282,9 @@ class Seam:
         self._run.models.sent(models[0], phase)
         return tasks
 
-    def _replies(self, phase: Phase, cohort: Cohort | None) -> list[Message]:
+    def _replies(
+        self, phase: Phase, cohort: Cohort | None, messages: Sequence[Message]
+    ) -> list[Message]:
         self._cohorts[phase] = cohort
         if cohort is None:
             return []
@@ -265,8 +293,10 @@ class Seam:
             self._aggregation = Aggregation(run, cohort)
             arrays = self._aggregation.in_reply
 
+        requests = {message.metadata.dst_node_id: message for message in messages}
+
         def request(node_id: int) -> Message:
-            return self._requests.get(node_id) or Message(RecordDict(), node_id, phase.value)
+            return requests.get(node_id) or Message(RecordDict(), node_id, phase.value)
 
         means = cohort.means if run.options.needs_only_mean else {}
         replies = [
@@ -285,6 +315,11 @@ def cannot_resume(strategy: object) -> ConfigError:
         "configure_train for each round, and go on through the finished rounds, in which there are "
         "no messages and no results. Change it so, or drop resume."
     )
+
+
+def _same_model(first: ArrayRecord, second: ArrayRecord) -> bool:
+    sources = hidden.source_of(first), hidden.source_of(second)
+    return first is second or (sources[0] is sources[1] and first == second)
 
 
 def _model_name(records: Mapping[str, ArrayRecord], usual: str) -> str:

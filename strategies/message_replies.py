@@ -1,6 +1,6 @@
 """A cohort as replies of the Message API, and the metrics that are made of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
@@ -54,7 +54,7 @@ def user_function(
     if function is None or is_flowers(function):
         return None
 
-    def call(weights: Sequence[float], values: Values) -> Mapping[str, Any]:
+    def arguments(weights: Sequence[float], values: Values) -> tuple[Any, ...]:
         made_up = []
         for content, weight, own in zip(contents, weights, values, strict=True):
             records = {
@@ -64,9 +64,9 @@ def user_function(
                 if isinstance(record, hidden.HidingMetrics) and weight_key in record:
                     record[weight_key] = weight
             made_up.append(RecordDict(records))
-        return dict(function(made_up, weight_key) or {})
+        return made_up, weight_key
 
-    return call
+    return Function(function, arguments)
 
 
 def default_results(

@@ -1,34 +1,96 @@
 """Getting true results from a metrics function that expects each node's values.
 
-The server has one total of each metric. So the function is run on several made-up splits of those
-totals over the nodes, and a result is kept only if all splits give the same. It then depends on
-nothing but the totals, and is what the true values would have given.
+The server has one total of each metric. So the function is rehearsed on several made-up splits of
+those totals over the nodes, and a result is kept only if all splits give the same. It then depends
+on nothing but the totals, and is what the true values would have given.
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from flower_ppfl.core.protocol.messages import Form, Metric
 from flower_ppfl.core.protocol.metrics import Total
 from flower_ppfl.errors import HiddenValueError
+from flower_ppfl.strategies.rehearsal import Reach, captured_output
+from flower_ppfl.strategies.splits import Columns, Members, Split, Splits
 
 Values = list[dict[str, Any]]
 """Each member's blinded metrics."""
-Function = Callable[[Sequence[float], Values], Mapping[str, Any]]
-"""The user's function, given the members' weights and values."""
-Members = Sequence[Sequence[Metric]]
-_Columns = dict[str, NDArray[Any]]
 
 _TOLERANCE = 1e-9
-# How far beyond its total, plus one, a metric's made-up values reach in each split of any sign.
-_SPREADS = (1, 3, 1000)
 # Of the uneven splits, so many must be within the function's domain.
 _FEWEST_SPLITS = 2
+_NUDGE = 1e-6
+_DEPTH = 6
+_NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Function:
+    """The user's metrics function."""
+
+    own: Callable[..., Any]
+    arguments: Callable[[Sequence[float], Values], tuple[Any, ...]]
+    """Makes its arguments from the members' weights and values."""
+
+    def __call__(self, weights: Sequence[float], values: Values) -> dict[str, Any]:
+        return dict(self.own(*self.arguments(weights, values)) or {})
+
+
+@dataclass(frozen=True)
+class _Trial:
+    results: dict[str, Any]
+    stored: list[Any]
+    """The numbers and texts that the call left in variables and containers."""
+    printed: list[Any]
+    reach: float
+
+
+@dataclass(frozen=True)
+class _Trials:
+    base: Columns
+    all: list[_Trial]
+    """The first two are of ``base``."""
+    enough: bool
+
+    def agree_on(self, trace: Literal["stored", "printed"]) -> bool:
+        """What differs even between equal calls, such as the time, does not count."""
+        first, again, *_ = traces = [getattr(trial, trace) for trial in self.all]
+        steady = [
+            i for i, (a, b) in enumerate(zip(first, again, strict=False)) if _same_leaf(a, b, 0)
+        ]
+        return (self.enough or not any(traces)) and all(
+            len(other) == len(first)
+            and all(_same_leaf(first[i], other[i], trial.reach) for i in steady)
+            for other, trial in zip(traces, self.all, strict=True)
+        )
+
+
+class _Rehearsal:
+    def __init__(self, function: Function, weights: Sequence[float], members: Members) -> None:
+        self._function, self._weights, self._members = function, weights, members
+        self.reach = Reach(function.own)
+
+    def run(self, split: Split, *, integers: bool = False) -> _Trial | None:
+        """Return None for values outside the function's domain: they cannot be the true ones."""
+        values = _values(self._members, split.columns, integers=integers)
+        try:
+            with captured_output() as output, np.errstate(all="ignore"):
+                results = self._function(self._weights, values)
+        except HiddenValueError:
+            raise
+        except Exception:
+            return None
+        finally:
+            stored = self.reach.restore()
+        printed = list(_leaves(output.getvalue(), _DEPTH))
+        return _Trial(results, list(_leaves(stored, _DEPTH)), printed, split.reach)
 
 
 def wanted_forms(
@@ -37,10 +99,12 @@ def wanted_forms(
     """Tell for each of these integer metrics whether more results rest on its mean or its sum."""
     if not undecided:
         return {}
-    generator, count = np.random.default_rng(0), len(members)  # No secret depends on it.
-    weights = [10 * (index + 1) for index in range(count)]
-    base = {m.name: _arbitrary(generator, m, count) + 100 for member in members for m in member}
-    if (results := _try(function, weights, members, base)) is None:
+    weights = [10 * (index + 1) for index in range(len(members))]
+    rehearsal, base = (
+        _Rehearsal(function, weights, members),
+        Splits(weights, members, {}).arbitrary(),
+    )
+    if (first := rehearsal.run(Split(base), integers=True)) is None:
         return {}
     forms = {}
     for metric in undecided:
@@ -49,8 +113,8 @@ def wanted_forms(
         for form, shift in {Form.MEAN: (60, -30), Form.SUM: (45, -45)}.items():
             column = base[metric.name].copy()
             column[:2] += np.reshape(shift, (2, 1))
-            shifted = _try(function, weights, members, base | {metric.name: column}) or {}
-            kept[form] = sum(_same(value, shifted.get(name), 0) for name, value in results.items())
+            other = rehearsal.run(Split(base | {metric.name: column}), integers=True)
+            kept[form] = len(_agreed(first, [other])) if other else 0
         forms[metric.name] = Form.SUM if kept[Form.SUM] > kept[Form.MEAN] else Form.MEAN
     return forms
 
@@ -59,137 +123,123 @@ def true_results(
     function: Function, weights: Sequence[float], members: Members, totals: Mapping[str, Total]
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the results that the totals settle, and the names of the others."""
-    metrics = {metric.name: metric for member in members for metric in member}
-    generator, shares = np.random.default_rng(0), np.array(weights) / math.fsum(weights)
-
-    def split(offsets: Callable[[NDArray[Any]], NDArray[Any]]) -> _Columns:
-        return {
-            name: _split(totals[name], shares, offsets, generator)
-            if name in totals
-            else _arbitrary(generator, metric, len(weights))
-            for name, metric in metrics.items()
-        }
-
-    trials = [
-        (results, spread)
-        for offsets, spread in (_uneven(generator, shares) if metrics else ())
-        if (results := _try(function, weights, members, split(offsets))) is not None
-    ]
-    # The even split comes last, for a function that logs or remembers what it was last given.
-    results = dict(
-        function(weights, _values(members, split(lambda mean: np.zeros((len(weights), mean.size)))))
-    )
-    tested = not metrics or len(trials) >= _FEWEST_SPLITS
-    kept = {
-        name: value
-        for name, value in results.items()
-        if tested and all(_same(value, other.get(name), spread) for other, spread in trials)
-    }
-    others = dict.fromkeys(name for some, _ in [(results, 0), *trials] for name in some)
-    return kept, [name for name in others if name not in kept]
+    if not any(members):
+        return function(weights, [{} for _ in members]), []
+    rehearsal, splits = _Rehearsal(function, weights, members), Splits(weights, members, totals)
+    if (trials := _try_all(rehearsal, splits)) is None:
+        with captured_output():  # The function's own error says most.
+            return {}, list(function(weights, _values(members, splits.even())))
+    if not trials.agree_on("stored"):
+        # A mean that ties with the best so far falls on either side of it, by rounding.
+        untied = _try_all(rehearsal, Splits(weights, members, _nudged(totals)))
+        if not (untied and untied.agree_on("stored")):
+            raise HiddenValueError(
+                "The metrics function stores values that depend on single nodes' metrics, of which "
+                "the server has only totals. Store only weighted means and sums of counts, or name "
+                "the metrics in the mod's public=[...]."
+            )
+    first, *others = trials.all
+    kept = _agreed(first, others) if trials.enough else {}
+    for name in _type_dependent(rehearsal, splits, members, totals):
+        kept.pop(name, None)
+    with nullcontext() if trials.agree_on("printed") else captured_output():
+        function(weights, _values(members, trials.base))  # For what it prints and stores.
+    names = dict.fromkeys(name for trial in trials.all for name in trial.results)
+    return kept, [name for name in names if name not in kept]
 
 
-def _uneven(
-    generator: np.random.Generator, shares: NDArray[Any]
-) -> Iterator[tuple[Callable[[NDArray[Any]], NDArray[Any]], float]]:
-    """Yield ways to move the nodes' values off their mean, each with how far it reaches."""
-    count = len(shares)
-
-    def noise(mean: NDArray[Any]) -> NDArray[Any]:
-        return generator.uniform(-1, 1, (count, mean.size))
-
-    def on_one_node(node: int, mean: NDArray[Any]) -> NDArray[Any]:
-        """Infinity tells `_split` to put all of the total there."""
-        return np.where(np.arange(count)[:, None] == node, np.inf, 0 * mean)
-
-    def of_any_sign(spread: float, mean: NDArray[Any]) -> NDArray[Any]:
-        return noise(mean) * (np.abs(mean) + 1.0) * spread  # type: ignore[no-any-return]
-
-    # These keep every sign, and the first stays within 0 to 1 where the mean does.
-    yield lambda mean: noise(mean) * np.minimum(abs(mean), abs(1 - mean)) / 2, 0
-    for _ in range(2):
-        yield lambda mean: noise(mean) * mean / 2, 0
-    for node in (0, count - 1):
-        yield partial(on_one_node, node), 0
-    for spread in _SPREADS:
-        yield partial(of_any_sign, spread), spread
-
-
-def _split(
-    total: Total,
-    shares: NDArray[Any],
-    offsets: Callable[[NDArray[Any]], NDArray[Any]],
-    generator: np.random.Generator,
-) -> NDArray[Any]:
-    """Return values, a row for each node, that have this total."""
-    count, exact = len(shares), np.array(total.value, object).reshape(-1)
-    summed = total.form is Form.SUM
-    parts = np.full(count, 1 / count) if summed else shares
-    mean = np.nan_to_num(exact.astype(float), nan=1) / (count if summed else 1)
-    moves = offsets(mean)
-    if np.isinf(moves).any():
-        values = np.where(np.isinf(moves), mean / parts[:, None], 0)
-    else:
-        values = mean + moves - parts @ moves
-    unknown = np.array([isinstance(value, float) and math.isnan(value) for value in exact], bool)
-    if summed:
-        values = np.vectorize(round, [object])(values)
-        values[np.argmax(abs(values).sum(axis=1))] += np.where(unknown, 0, exact) - values.sum(
-            axis=0
-        )
-    # Some value was not finite. That may have been any node's, or every node's.
-    values[slice(None) if not moves.any() else generator.integers(count), unknown] = math.nan
-    return values
-
-
-def _arbitrary(generator: np.random.Generator, metric: Metric, count: int) -> NDArray[Any]:
-    shape = count, 1 if metric.length is None else metric.length
-    scale = 10 ** generator.integers(1, 5)
-    return (
-        generator.integers(1, scale, shape)
-        if metric.integer
-        else generator.uniform(0, scale / 10, shape)
-    )
-
-
-def _values(members: Members, columns: _Columns) -> Values:
-    rows = {name: column.tolist() for name, column in columns.items()}
-    return [
-        {
-            m.name: rows[m.name][index][0]
-            if m.length is None
-            else np.resize(columns[m.name][index], m.length).tolist()
-            for m in member
-        }
-        for index, member in enumerate(members)
-    ]
-
-
-def _try(
-    function: Function, weights: Sequence[float], members: Members, columns: _Columns
-) -> dict[str, Any] | None:
-    """Return None for values outside the function's domain: they cannot be the true ones."""
-    try:
-        with np.errstate(all="ignore"):
-            return dict(function(weights, _values(members, columns)))
-    except HiddenValueError:
-        raise
-    except Exception:
+def _try_all(rehearsal: _Rehearsal, splits: Splits) -> _Trials | None:
+    # The even split comes first, as it loses no digits.
+    ran = [(s, t) for s in [Split(splits.even()), *splits.uneven()] if (t := rehearsal.run(s))]
+    if not ran:
         return None
+    (base, first), others = ran[0], [trial for _, trial in ran[1:]]
+    again, thresholds = (
+        rehearsal.run(base) or first,
+        _threshold_trials(rehearsal, splits, base.columns),
+    )
+    return _Trials(
+        base.columns, [first, again, *others, *thresholds], len(others) >= _FEWEST_SPLITS
+    )
 
 
-def _same(first: Any, second: Any, spread: float) -> bool:
-    if isinstance(first, list | tuple | np.ndarray) and isinstance(second, type(first)):
-        a, b = np.ravel(np.array(first, object)), np.ravel(np.array(second, object))
-        return len(a) == len(b) and all(_same(x, y, spread) for x, y in zip(a, b, strict=True))
+def _nudged(totals: Mapping[str, Total]) -> dict[str, Total]:
+    return {
+        name: Total(t.form, (t.value + _NUDGE * (np.abs(t.value) + 1)).tolist())
+        if t.form is Form.MEAN
+        else t
+        for name, t in totals.items()
+    }
+
+
+def _threshold_trials(rehearsal: _Rehearsal, splits: Splits, base: Columns) -> Iterator[_Trial]:
+    for split in splits.at_thresholds(rehearsal.reach.numbers):
+        if trial := rehearsal.run(split):
+            yield trial
+        elif len(base) > 1:  # The value may be outside the domain of only one metric.
+            singles = (Split(base | {n: c}, split.reach) for n, c in split.columns.items())
+            yield from filter(None, map(rehearsal.run, singles))
+
+
+def _type_dependent(
+    rehearsal: _Rehearsal, splits: Splits, members: Members, totals: Mapping[str, Total]
+) -> list[str]:
+    """Name the results that change if integers come as floats, as they do in a split of a mean."""
+    sums = {name for name, total in totals.items() if total.form is Form.SUM}
+    if all(not metric.integer or metric.name in sums for member in members for metric in member):
+        return []
+    split = Split({n: c.astype(int) if n in sums else c for n, c in splits.arbitrary().items()})
+    true, made_up = rehearsal.run(split, integers=True), rehearsal.run(split)
+    if true is None or made_up is None:
+        return []
+    return list((true.results.keys() | made_up.results.keys()) - _agreed(true, [made_up]).keys())
+
+
+def _values(members: Members, columns: Columns, *, integers: bool = False) -> Values:
+    rows = {name: column.tolist() for name, column in columns.items()}
+
+    def value(index: int, metric: Metric) -> Any:
+        row = rows[metric.name][index]
+        row = [int(number) for number in row] if integers and metric.integer else row
+        return row[0] if metric.length is None else row[: metric.length]
+
+    return [{m.name: value(index, m) for m in member} for index, member in enumerate(members)]
+
+
+def _agreed(first: _Trial, others: Sequence[_Trial]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in first.results.items()
+        if all(name in t.results and _same(value, t.results[name], t.reach) for t in others)
+    }
+
+
+def _leaves(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, np.ndarray):
+        yield from value.ravel().tolist()
+    elif isinstance(value, str):  # Its numbers may differ in their last digits.
+        yield from filter(None, [_NUMBER.sub("0", value)])
+        yield from map(float, _NUMBER.findall(value))
+    elif depth and isinstance(value, Mapping | list | tuple | set):
+        for part in value.items() if isinstance(value, Mapping) else value:
+            yield from _leaves(part, depth - 1)
+    else:
+        yield value
+
+
+def _same(first: Any, second: Any, reach: float) -> bool:
+    a, b = list(_leaves(first, _DEPTH)), list(_leaves(second, _DEPTH))
+    return len(a) == len(b) and all(_same_leaf(x, y, reach) for x, y in zip(a, b, strict=True))
+
+
+def _same_leaf(first: Any, second: Any, reach: float) -> bool:
     numbers = int | float | np.number
     if not (isinstance(first, numbers) and isinstance(second, numbers)):
-        return type(first) is type(second) and bool(first == second)
+        return type(first) is type(second) and np.array_equal(first, second)
     if isinstance(first, int | np.integer) and isinstance(second, int | np.integer):
         return bool(first == second)
-    # Wider splits cancel more digits.
-    slack = 1e-12 * spread * (abs(float(first)) + 1)
-    close = math.isclose(
-        first, second, rel_tol=_TOLERANCE, abs_tol=slack if math.isfinite(slack) else 0
-    )
-    return close or (math.isnan(first) and math.isnan(second))
+    if not (math.isfinite(first) and math.isfinite(second)):
+        # The server cannot tell one kind of non-finite total from another.
+        return math.isfinite(first) == math.isfinite(second)
+    slack = 1e-12 * reach * (abs(float(first)) + 1)
+    return math.isclose(first, second, rel_tol=_TOLERANCE, abs_tol=slack)

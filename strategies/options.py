@@ -113,8 +113,6 @@ class Options:
             )
 
     def settings(self, run_id: int, timeout: float | None, *, summing: bool = False) -> Settings:
-        if timeout is not None and not timeout > 0:
-            raise ConfigError(f"timeout is {timeout!r}. Give a positive number of seconds.")
         return Settings(
             run_id=run_id,
             reveal=Reveal(self.reveal),
@@ -122,12 +120,19 @@ class Options:
             cipher=self.cipher,
             key_bits=int(self.key_bits),
             patience=self.patience,
-            timeout=min(timeout or MESSAGE_TTL_SECONDS, MESSAGE_TTL_SECONDS),
+            timeout=checked_timeout(timeout),
             max_change=self.max_change and float(self.max_change),
             summing=summing,
             wants_attachments=self.incentives is not None,
             name_of=NodeNames(),
         )
+
+
+def checked_timeout(timeout: float | None) -> float:
+    """No reply comes after its message has expired."""
+    if timeout is not None and not timeout > 0:
+        raise ConfigError(f"timeout is {timeout!r}. Give a positive number of seconds.")
+    return min(timeout or MESSAGE_TTL_SECONDS, MESSAGE_TTL_SECONDS)
 
 
 def _require_positive(name: str, value: object, unit: str) -> None:

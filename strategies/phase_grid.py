@@ -4,14 +4,17 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from flwr.app import Error, Message
+from flwr.app import ArrayRecord, Error, Message
 from flwr.serverapp import Grid
 
 from flower_ppfl.core.protocol.messages import Phase
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.flower_internals import set_reply_to
+from flower_ppfl.flower_records import records_of
+from flower_ppfl.strategies.hidden import source_of
 
 _PHASES = (Phase.TRAIN, Phase.EVALUATE)
+_ID_PREFIX = "flower-ppfl-"
 
 
 class PhaseGrid(Grid):
@@ -21,11 +24,11 @@ class PhaseGrid(Grid):
         self,
         grid: Grid,
         nodes: Callable[[], list[int]],
-        play: Callable[[Phase, Sequence[Message]], list[Message]],
+        play: Callable[[Phase, Sequence[Message], float | None], list[Message]],
     ) -> None:
         self._grid, self._nodes, self._play = grid, nodes, play
-        self._played: dict[str, Message | None] = {}
-        self._ids = (f"flower-ppfl-{number}" for number in itertools.count())
+        self._played: dict[str, Message] = {}
+        self._ids = (f"{_ID_PREFIX}{number}" for number in itertools.count())
 
     def get_node_ids(self) -> list[int]:
         return self._nodes()
@@ -39,14 +42,16 @@ class PhaseGrid(Grid):
     ) -> list[Message]:
         messages = list(messages)
         if phase := _phase_of(messages):
-            return self._play(phase, messages)
-        return list(self._grid.send_and_receive(messages, timeout=timeout)) if messages else []
+            return self._play(phase, messages, timeout)
+        return (
+            list(self._grid.send_and_receive(_plain(messages), timeout=timeout)) if messages else []
+        )
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         messages = list(messages)
         if not (phase := _phase_of(messages)):
-            return list(self._grid.push_messages(messages)) if messages else []
-        replies = {reply.metadata.src_node_id: reply for reply in self._play(phase, messages)}
+            return list(self._grid.push_messages(_plain(messages))) if messages else []
+        replies = {reply.metadata.src_node_id: reply for reply in self._play(phase, messages, None)}
         ids = [next(self._ids) for _ in messages]
         for id_, message in zip(ids, messages, strict=True):
             nothing = Message(Error(0, "there is no result"), reply_to=message)
@@ -56,7 +61,7 @@ class PhaseGrid(Grid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         ids = list(message_ids)
-        others = [id_ for id_ in ids if not id_.startswith("flower-ppfl-")]
+        others = [id_ for id_ in ids if not id_.startswith(_ID_PREFIX)]
         played = [reply for id_ in ids if (reply := self._played.pop(id_, None))]
         return played + (list(self._grid.pull_messages(others)) if others else [])
 
@@ -72,6 +77,16 @@ class PhaseGrid(Grid):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._grid, name)
+
+
+def _plain(messages: list[Message]) -> list[Message]:
+    """Other types of message go to the nodes as they are, so a stand-in would arrive empty."""
+    for message in messages:
+        for name, record in records_of(message.content, ArrayRecord).items():
+            if source := source_of(record):
+                plain = source.read()
+                message.content[name] = ArrayRecord({key: plain[key] for key in record})
+    return messages
 
 
 def _phase_of(messages: Sequence[Message]) -> Phase | None:

@@ -1,6 +1,5 @@
 """The strategy wrapper, for Flower's Message API."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Unpack
 
@@ -8,19 +7,19 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from flower_ppfl.core.protocol.messages import Phase, Reveal
+from flower_ppfl.core.protocol.messages import Phase
 from flower_ppfl.errors import ConfigError, PpflError
 from flower_ppfl.logs import logger
 from flower_ppfl.strategies.compatibility import examine, has_flowers_own
 from flower_ppfl.strategies.hidden import source_of
-from flower_ppfl.strategies.message_api import Seam, cannot_resume
+from flower_ppfl.strategies.message_api import Awaited, Seam, cannot_resume
 from flower_ppfl.strategies.message_replies import api_of
 from flower_ppfl.strategies.options import Keywords, Options
 from flower_ppfl.strategies.run import Run
+from flower_ppfl.strategies.start_arguments import StartArguments
 
 _EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 _OWN = ("strategy", "_options", "_needs")
-_FLOWERS_START = inspect.signature(Strategy.start).parameters
 
 
 class BlindedPaillierStrategy(Strategy):
@@ -78,29 +77,23 @@ class BlindedPaillierStrategy(Strategy):
         TrainingError
             If too few nodes can take part, or if the last round or three in a row fail.
         """
-        arguments = _Arguments(self.strategy, args, kwargs)
+        arguments = StartArguments(self.strategy, args, kwargs)
         if evaluate_fn := arguments.get("evaluate_fn"):
             self._options.require_central_evaluation()
         self._options.log_who_reads_what(evaluates_centrally=bool(evaluate_fn))
         api = api_of(self._needs)
-        num_rounds, timeout = arguments.get("num_rounds"), arguments.get("timeout")
+        num_rounds, timeout = arguments.num_rounds, arguments.get("timeout")
         run = Run(self._options, self._needs, api, grid, initial_arrays, num_rounds, timeout)
-        with run.opened():
-            seam, central = Seam(run, grid, api.weight_key), _CentralEvaluation(run, evaluate_fn)
-            if evaluate_fn:
-                arguments.set("evaluate_fn", central)
-            with seam.installed():
-                result = self._loop(
-                    run, seam, run.models.newest() if run.resumed else initial_arrays, arguments
-                )
-                arrays = getattr(result, "arrays", None)
-                if arrays and run.session.awaits_acceptance:
-                    run.models.sent(arrays, Phase.TRAIN)
-                run.finish()
-                seam.take_late_evaluations()
-            if isinstance(result, Result):
-                _complete(result, run, seam, central)
-        return result
+        writes_messages = not (
+            has_flowers_own([self.strategy], "start")
+            and has_flowers_own(self._needs.layers, "configure_train")
+        )
+        try:
+            with run.opened(own_types=writes_messages):
+                seam = Seam(run, grid, api.weight_key)
+                return self._play(run, seam, initial_arrays, arguments)
+        finally:
+            run.log_report_command()
 
     def summary(self) -> None:
         """Log who can read what, and the wrapped strategy's settings."""
@@ -118,10 +111,29 @@ class BlindedPaillierStrategy(Strategy):
         else:
             setattr(self.strategy, name, value)
 
-    def _loop(self, run: Run, seam: Seam, arrays: ArrayRecord, arguments: "_Arguments") -> Result:
+    def _play(
+        self, run: Run, seam: Seam, initial: ArrayRecord, arguments: StartArguments
+    ) -> Result:
+        central = _CentralEvaluation(run, arguments.get("evaluate_fn"))
+        if arguments.get("evaluate_fn"):
+            arguments.set("evaluate_fn", central)
+        with seam.installed():
+            result = self._loop(
+                run, seam, run.models.newest() if run.resumed else initial, arguments
+            )
+            arrays = getattr(result, "arrays", None)
+            if arrays and run.session.awaits_acceptance:
+                run.models.sent(arrays, Phase.TRAIN)
+            run.finish()
+            seam.take_late_evaluations()
+        if isinstance(result, Result):
+            _complete(result, run, central)
+        return result
+
+    def _loop(self, run: Run, seam: Seam, arrays: ArrayRecord, arguments: StartArguments) -> Result:
         own_loop = not has_flowers_own([self.strategy], "start")
         try:
-            result = self.strategy.start(seam.grid, arrays, *arguments.args, **arguments.kwargs)
+            result: Result = arguments.call(seam.grid, arrays)
         except Exception as error:
             if own_loop and seam.catching_up and not isinstance(error, PpflError):
                 raise cannot_resume(self.strategy) from error
@@ -149,68 +161,44 @@ def _not_stepwise() -> ConfigError:
     )
 
 
-class _Arguments:
-    """Those of ``start`` after the arrays. They are passed on as they came."""
-
-    def __init__(self, strategy: Strategy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = list(args), dict(kwargs)
-        own = list(inspect.signature(strategy.start).parameters.values())
-        if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in own):
-            own = list(_FLOWERS_START.values())[1:]
-        self._names = [parameter.name for parameter in own[2:]][: len(args)]
-        self._defaults = {
-            p.name: p.default for p in [*_FLOWERS_START.values(), *own] if p.default is not p.empty
-        }
-
-    def get(self, name: str) -> Any:
-        return (self._defaults | dict(zip(self._names, self.args, strict=False)) | self.kwargs)[
-            name
-        ]
-
-    def set(self, name: str, value: Any) -> None:
-        if name in self._names:
-            self.args[self._names.index(name)] = value
-        else:
-            self.kwargs[name] = value
-
-
 class _CentralEvaluation:
     """Calls ``evaluate_fn`` only with a readable model, and only for the round that made it."""
 
     def __init__(self, run: Run, function: _EvaluateFn | None) -> None:
         self._run, self._function = run, function
-        self.last_round = -1
+        self.skipped = False
+        """Whether the last call was for a model that could not be read yet."""
 
     def __call__(self, server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
         run, source = self._run, source_of(arrays)
-        replayed = run.first_round > 1 and server_round < run.first_round and not run.models.ended
-        if not self._function or replayed or run.session.failing:
+        if run.first_round > 1 and server_round < run.first_round and not run.models.ended:
+            self.skipped = run.first_round > run.num_rounds  # No round is left to evaluate.
+            return None
+        if not self._function or run.session.failing:
+            return None
+        self.skipped = source is not None and not run.models.can_read(source.round)
+        if self.skipped:
             return None
         if source:
-            if not run.models.can_read(source.round):
-                return None
             arrays = source.read()
-        self.last_round = server_round
         metrics = self._function(server_round, arrays)
-        run.note_central(server_round, dict[str, Any](metrics or {}))
+        run.note_central(dict[str, Any](metrics or {}))
         return metrics
 
 
-def _complete(result: Result, run: Run, seam: Seam, central: _CentralEvaluation) -> None:
+def _complete(result: Result, run: Run, central: _CentralEvaluation) -> None:
     """Add what was not known while the loop ran, and take out the rounds that were undone."""
-    result.evaluate_metrics_clientapp = dict(
-        sorted((result.evaluate_metrics_clientapp | seam.late_results).items())
-    )
+    evaluations = result.evaluate_metrics_clientapp.items()
+    result.evaluate_metrics_clientapp = {n: m for n, m in evaluations if not isinstance(m, Awaited)}
     for history in (
         result.train_metrics_clientapp,
         result.evaluate_metrics_clientapp,
         result.evaluate_metrics_serverapp,
     ):
-        for number in run.models.failed:
+        for number in run.undone:
             history.pop(number, None)
     if not result.arrays or run.models.is_newest(result.arrays):
         result.arrays = run.models.readable(run.models.newest())
-    stopped_early = run.options.reveal == Reveal.FINAL and max(central.last_round, 0) < run.round
-    if stopped_early and (metrics := central(run.round, run.models.newest())) is not None:
+    if central.skipped and (metrics := central(run.server_round, run.models.newest())) is not None:
         logger.info("Global evaluation of the final model: %s", metrics)
-        result.evaluate_metrics_serverapp[run.round] = metrics
+        result.evaluate_metrics_serverapp[run.server_round] = metrics

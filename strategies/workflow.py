@@ -30,7 +30,7 @@ class BlindedPaillierServerApp(ServerApp):
         self, server_fn: Callable[[Context], ServerAppComponents], **options: Unpack[Keywords]
     ) -> None:
         super().__init__()
-        Options(**options)  # A wrong one is refused when the app is loaded.
+        checked = Options(**options)  # A wrong one is refused when the app is loaded.
 
         @self.main()
         def main(grid: Grid, context: Context) -> None:
@@ -43,8 +43,12 @@ class BlindedPaillierServerApp(ServerApp):
                         "into the strategy, and return that from server_fn."
                     )
                 strategy, clients = parts.server.strategy, parts.server.client_manager()
-            workflow = DefaultWorkflow(fit_workflow=BlindedPaillierWorkflow(**options))
-            workflow(grid, LegacyContext(context, parts.config, strategy, clients))
+            fit = _FitStep(checked)
+            try:
+                workflow = DefaultWorkflow(fit, evaluate_workflow=_restore_strategy)
+                workflow(grid, LegacyContext(context, parts.config, strategy, clients))
+            finally:
+                fit.log_report_command()
 
 
 class BlindedPaillierWorkflow:
@@ -56,14 +60,33 @@ class BlindedPaillierWorkflow:
     """
 
     def __init__(self, **options: Unpack[Keywords]) -> None:
-        self._options = Options(**options)
+        self._fit = _FitStep(Options(**options))
+
+    def __call__(self, grid: Grid, context: Context) -> None:
+        try:
+            self._fit(grid, context)
+        finally:
+            self._fit.log_report_command()
+
+
+class _FitStep:
+    """Plays a whole round where DefaultWorkflow would only train."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._rounds: Generator[None, None, None] | None = None
+        self._ended: Run | None = None
+
+    def log_report_command(self) -> None:
+        """Do so once, when the run has ended."""
+        if self._ended:
+            self._ended.log_report_command()
+        self._ended = None
 
     def __call__(self, grid: Grid, context: Context) -> None:
         if not isinstance(context, LegacyContext):
             raise ConfigError("Give the workflow a LegacyContext, through DefaultWorkflow.")
-        if isinstance(context.strategy, _AlreadyEvaluated):
-            context.strategy = context.strategy.strategy
+        _restore_strategy(grid, context)
         if context.state.config_records[CONFIG_RECORD][CURRENT_ROUND] == 1:
             self._rounds = self._play(grid, context)
         assert self._rounds is not None
@@ -93,15 +116,25 @@ class BlindedPaillierWorkflow:
         run = Run(
             options, needs, api_of(needs), grid, initial, num_rounds, context.config.round_timeout
         )
-        with run.opened(), (rounds := Rounds(run, context, initial)).installed():
-            for number in range(1, num_rounds + 1):
-                if number >= run.first_round:
-                    rounds.play(number)
-                if number < num_rounds:
-                    yield
-            rounds.finish()
-            del context.state[PARAMETERS_RECORD]  # Flower warns where a record changes its class.
-            context.state[PARAMETERS_RECORD] = rounds.model
+        try:
+            with run.opened(), (rounds := Rounds(run, context, initial)).installed():
+                for number in range(1, num_rounds + 1):
+                    if number >= run.first_round:
+                        rounds.play(number)
+                    if number < num_rounds:
+                        yield
+                rounds.finish()
+                del context.state[
+                    PARAMETERS_RECORD
+                ]  # Flower warns where a record changes its class.
+                context.state[PARAMETERS_RECORD] = rounds.model
+        finally:
+            self._ended = run
+
+
+def _restore_strategy(grid: Grid, context: Context) -> None:
+    if isinstance(context, LegacyContext) and isinstance(context.strategy, _AlreadyEvaluated):
+        context.strategy = context.strategy.strategy
 
 
 @dataclass

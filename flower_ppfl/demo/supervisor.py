@@ -15,17 +15,12 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import psutil
 
 from flower_ppfl.core import storage
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.offline import offline_environment
-
-if TYPE_CHECKING:
-    from flwr.clientapp import ClientApp
-    from flwr.serverapp import ServerApp
 
 LOG_NAME = "flower.log"
 
@@ -71,23 +66,6 @@ def require_success(child: subprocess.Popen[bytes], home: Path) -> None:
             f"The simulation failed: {lines[-1] if lines else 'it was killed.'}\n"
             f"Its log is {home / LOG_NAME}."
         )
-
-
-def simulate(server: "ServerApp", client: "ClientApp", nodes: int) -> None:
-    """Run the apps on Flower's simulation engine. Call it in the child of `supervised`."""
-    from flwr.simulation import run_simulation
-
-    follow_parent()
-    run_simulation(
-        server,
-        client,
-        nodes,
-        backend_config={
-            # More workers than nodes would only cost memory and start-up time.
-            "init_args": {"num_cpus": min(nodes, os.cpu_count() or 1), "num_gpus": 0},
-            "client_resources": {"num_cpus": 1, "num_gpus": 0},
-        },
-    )
 
 
 def follow_parent() -> None:

@@ -11,6 +11,7 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -94,6 +95,19 @@ def test_legacy_app_finds_the_mean(follow, ppfl_home):
     _, output = follow("legacy")
     finished_run(ppfl_home, output)
     assert "The sites' mean temperature is about 65." in output
+
+
+def test_statistics_are_those_of_the_pooled_readings(follow):
+    folder, output = follow("statistics")
+    load = runpy.run_path(folder / "site_statistics" / "client_app.py")["load_temperatures"]
+    pooled = np.concatenate([load(site) for site in range(3)])
+    [shown] = blocks("statistics", "text")
+    assert shown in output
+    assert (
+        f"{len(pooled)} readings, with mean {pooled.mean():.2f} and variance {pooled.var():.2f}"
+        in shown
+    )
+    assert f"60 to 70: {np.sum((pooled >= 60) & (pooled < 70))}\n" in shown
 
 
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)])

@@ -1,8 +1,10 @@
-"""A state dict shaped like ResNet-18's, and a simulation that trains it for two rounds."""
-
-import sys
+"""A state dict shaped like ResNet-18's, and an app that trains it for two rounds."""
 
 import numpy as np
+from flwr.serverapp import ServerApp
+
+from flower_ppfl.flower_records import to_arrays
+from tests.apps import Toy, no_evaluation, train
 
 NODES, ROUNDS = 3, 2
 
@@ -44,19 +46,11 @@ def update(partition, server_round, model):
     }
 
 
-if __name__ == "__main__":
-    from flwr.serverapp import ServerApp
+client, server = Toy(update).app, ServerApp()
 
-    from flower_ppfl.demo.supervisor import simulate
-    from flower_ppfl.flower_records import to_arrays
-    from tests.apps import Toy, no_evaluation, train
 
-    server = ServerApp()
-
-    @server.main()
-    def main(grid, context):
-        options = {"key_bits": 3072, "patience": 300, "start": {"timeout": 600}}
-        result = train(grid, no_evaluation(), rounds=ROUNDS, initial=initial(), **options)
-        np.savez(sys.argv[1], **to_arrays(result.arrays))
-
-    simulate(server, Toy(update).app, NODES)
+@server.main()
+def main(grid, context):
+    options = {"key_bits": 3072, "patience": 300, "start": {"timeout": 600}}
+    result = train(grid, no_evaluation(), rounds=ROUNDS, initial=initial(), **options)
+    np.savez(context.run_config["output"], **to_arrays(result.arrays))

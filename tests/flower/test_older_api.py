@@ -8,7 +8,13 @@ from flwr.app import Context, Message, RecordDict
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.common import ndarrays_to_parameters
-from flwr.server import LegacyContext, ServerConfig
+from flwr.server import (
+    LegacyContext,
+    Server,
+    ServerAppComponents,
+    ServerConfig,
+    SimpleClientManager,
+)
 from flwr.server import strategy as flower
 from flwr.server.workflow import DefaultWorkflow
 
@@ -16,7 +22,7 @@ from flower_ppfl import load_model
 from flower_ppfl.clients import BlindedPaillierMod
 from flower_ppfl.errors import ConfigError, EncryptedModelError
 from flower_ppfl.flower_records import to_arrays
-from flower_ppfl.strategies import BlindedPaillierWorkflow
+from flower_ppfl.strategies import BlindedPaillierServerApp, BlindedPaillierWorkflow
 from tests.apps import BLINDER, Eventful, assert_same, journal
 from tests.grid import MemoryGrid
 
@@ -50,7 +56,7 @@ def client_app(protected=True):
 
 def weighted(results):
     total = sum(count for count, _ in results)
-    names = [name for name, value in results[0][1].items() if not isinstance(value, str)]
+    names = results[0][1].keys() - {"site"}
     return {name: sum(count * m[name] for count, m in results) / total for name in names}
 
 
@@ -108,6 +114,36 @@ def test_model_and_history_equal_the_plain_workflows(reveal, caplog):
             actual, wanted = list(actual.values()), list(wanted.values())
         np.testing.assert_allclose(actual, wanted, atol=1e-6)
     assert b"patient 4711" not in grid.traffic
+
+
+@pytest.mark.parametrize("in_server", [False, True])
+def test_the_server_app_runs_what_server_fn_returns(in_server, caplog):
+    def server_fn(context):
+        inner = strategy(evaluate_fn=lambda number, *_: seen.append(number))
+        server = Server(client_manager=SimpleClientManager(), strategy=inner)
+        parts = {"server": server} if in_server else {"strategy": inner}
+        return ServerAppComponents(config=ServerConfig(3), **parts)
+
+    seen, app = [], BlindedPaillierServerApp(server_fn=server_fn, reveal="final", key_bits=2048)
+    with MemoryGrid(client_app()) as grid:
+        app(grid, context := Context(grid.run_id, 1, {}, RecordDict(), {}))
+    assert seen == [0, 3]
+    assert "flower-ppfl report" in caplog.records[-1].message
+    assert "skipping evaluation" not in caplog.text
+    assert_same(model_of(context), model_of(plain(strategy())))
+
+
+def test_the_server_app_refuses_a_bad_option_and_a_loop_that_would_not_run():
+    class Own(Server):
+        pass
+
+    def server_fn(context):
+        return ServerAppComponents(server=Own(client_manager=SimpleClientManager()))
+
+    with pytest.raises(ConfigError, match="reveal"):
+        BlindedPaillierServerApp(server_fn, reveal="last")
+    with MemoryGrid(client_app()) as grid, pytest.raises(ConfigError, match="loop of Own"):
+        BlindedPaillierServerApp(server_fn)(grid, Context(grid.run_id, 1, {}, RecordDict(), {}))
 
 
 def test_a_clean_run_logs_no_warning(caplog):
@@ -169,7 +205,7 @@ def test_no_other_message_gives_a_model_away(kind):
 def test_a_plain_server_gets_nothing():
     with MemoryGrid(client_app()) as grid:
         context = serve(grid, strategy(), None, rounds=1)
-    assert all("BlindedPaillierWorkflow" in reply.error.reason for reply in grid.received)
+    assert all("BlindedPaillierServerApp" in reply.error.reason for reply in grid.received)
     assert_same(model_of(context), dict(zip("01", INITIAL, strict=True)))
 
 

@@ -59,6 +59,26 @@ def test_the_opening_log_says_who_reads_what(caplog):
     assert "never the global model" in opening[0]
     assert "at least 3" in opening[1]
     assert "every blinder" in opening[2]
+    assert "evaluate_fn" not in caplog.text
+    assert caplog.records[-1].message.endswith(f"flower-ppfl report --run {grid.run_id}")
+
+
+def test_flowers_closing_log_has_the_evaluations_that_came_late(caplog):
+    with MemoryGrid(Toy().app) as grid:
+        result = train(grid, rounds=3)
+    assert caplog.text.partition("Final results")[2].count("'recall'") == 3
+    assert {type(metrics) for metrics in result.evaluate_metrics_clientapp.values()} == {
+        MetricRecord
+    }
+
+
+def test_an_app_without_the_mod_is_told_so_before_the_first_round(caplog):
+    with (
+        MemoryGrid(Toy(mods=[]).app) as grid,
+        pytest.raises(TrainingError, match="first in its mods"),
+    ):
+        train(grid)
+    assert "[ROUND" not in caplog.text
 
 
 @pytest.mark.parametrize("cipher", CIPHERS)
@@ -104,12 +124,10 @@ def test_weights_may_be_fractions():
         assert_same(train(grid).arrays, toy.mean(2))
 
 
-def test_a_total_weight_past_the_limit_is_refused():
-    with (
-        MemoryGrid(Toy(weight=lambda _: 4 * 10**9).app) as grid,
-        pytest.raises(TrainingError, match="scale every node's weight"),
-    ):
-        train(grid)
+def test_weights_may_be_huge():
+    toy = Toy(weight=lambda partition: 4 * 10**15 * (partition + 1))
+    with MemoryGrid(toy.app) as grid:
+        assert_same(train(grid).arrays, toy.mean(2))
 
 
 @pytest.mark.parametrize(
@@ -117,36 +135,36 @@ def test_a_total_weight_past_the_limit_is_refused():
     [
         lambda arrays: arrays | {"bias": np.array([np.nan, 0])},
         lambda arrays: arrays | {"bias": np.array([0, -np.inf])},
-        lambda arrays: arrays | {"bias": np.array([0, 1.1e7])},
+        lambda arrays: arrays | {"bias": np.array([0, 1e23])},
         lambda arrays: arrays | {"bias": np.zeros(3)},
         lambda arrays: {"weight": arrays["weight"]},
     ],
     ids=["nan", "infinity", "too large", "reshaped", "missing"],
 )
-def test_a_node_with_a_bad_array_is_left_out_and_its_log_names_the_array(spoil, caplog):
+def test_a_node_with_a_bad_array_is_left_out_and_a_log_names_the_array(spoil, caplog):
     toy = Toy(lambda p, r, model: spoil(nudge(p, r, model)) if p == 3 else nudge(p, r, model))
     with MemoryGrid(toy.app, 4) as grid:
         result = train(grid, rounds=1)
     assert_same(result.arrays, toy.mean(1, [0, 1, 2]))
     assert cohort(grid, 1) == [0, 1, 2]
-    assert any("declines" in r.message and "'bias'" in r.message for r in caplog.records)
+    assert any("'bias'" in r.message for r in caplog.records if r.levelno >= logging.WARNING)
 
 
-@pytest.mark.parametrize("weight", [0, -3, 0.5, math.nan, 2e10])
+@pytest.mark.parametrize("weight", [0, -3, 1e-40, math.nan, 1e31])
 def test_a_node_with_a_bad_weight_is_left_out(weight):
     toy = Toy(weight=lambda partition: weight if partition == 0 else 10)
     with MemoryGrid(toy.app, 4) as grid:
         assert_same(train(grid, rounds=1).arrays, toy.mean(1, [1, 2, 3]))
 
 
-def test_an_initial_model_past_the_limit_is_refused_before_any_message():
+def test_an_initial_model_that_is_not_numbers_is_refused_before_any_message():
     with MemoryGrid(Toy().app) as grid, pytest.raises(DataError, match="'w'"):
-        train(grid, initial={"w": np.array([np.nan])})
+        train(grid, initial={"w": np.array(["text"])})
     assert grid.sent == []
 
 
 def test_record_names_and_the_weight_key_are_the_apps_own():
-    app = ClientApp(mods=[BlindedPaillierMod()])
+    app = ClientApp(mods=[BlindedPaillierMod(public=["rows"])])
 
     @app.train()
     def fit(message, context):
@@ -165,11 +183,13 @@ def test_record_names_and_the_weight_key_are_the_apps_own():
     assert_same(result.arrays, {"0": np.full(2, 3 * (1 + 4 + 9) / 6)})
 
 
-def test_each_round_samples_its_own_cohort():
+def test_each_round_samples_a_fixed_group():
     toy = Toy()
     with MemoryGrid(toy.app, 7) as grid:
         result = train(grid, FedAvg(fraction_train=0.5, fraction_evaluate=0), rounds=5)
-    assert [len(cohort(grid, number)) for number in range(1, 6)] == [3] * 5
+    cohorts = {frozenset(cohort(grid, number)) for number in range(1, 6)}
+    assert {len(members) for members in cohorts} <= {3, 4}
+    assert sum(map(len, cohorts)) == len(frozenset().union(*cohorts))
     for call in toy.calls:
         assert_same(call.received, toy.mean(call.round - 1) if call.round > 1 else INITIAL)
     assert_same(result.arrays, toy.mean(5))
@@ -188,7 +208,7 @@ def test_the_servers_encrypted_result_says_what_to_do():
 
 
 @pytest.mark.parametrize(("reveal", "rounds"), [("final", [0, 2]), ("every-round", [0, 1, 2])])
-def test_evaluate_fn_sees_the_models_that_reveal_allows(reveal, rounds):
+def test_evaluate_fn_sees_the_models_that_reveal_allows(reveal, rounds, caplog):
     toy, seen = Toy(), {}
 
     def evaluate_fn(server_round, arrays):
@@ -198,6 +218,7 @@ def test_evaluate_fn_sees_the_models_that_reveal_allows(reveal, rounds):
     with MemoryGrid(toy.app) as grid:
         result = train(grid, reveal=reveal, start={"evaluate_fn": evaluate_fn})
     assert list(seen) == list(result.evaluate_metrics_serverapp) == rounds
+    assert ("skipped in between" in caplog.text) == (reveal == "final")
     for number, model in seen.items():
         assert_same(model, toy.mean(number) if number else INITIAL)
 
@@ -210,7 +231,7 @@ def test_a_model_is_sent_to_a_node_and_decrypted_there_once(monkeypatch):
     with MemoryGrid(Toy().app) as grid:
         train(grid, rounds=3)
     assert len(decryptions) == 3 * 3
-    assert sum("body" in message.content["flower-ppfl"] for message in grid.sent) == 3 * (1 + 3)
+    assert sum("model" in message.content["flower-ppfl"] for message in grid.sent) == 3 * (1 + 3)
 
 
 def test_a_blinders_traffic_does_not_grow_with_the_model():

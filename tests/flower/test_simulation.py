@@ -1,20 +1,19 @@
 """A large model on Flower's own simulation engine."""
 
-import sys
 from pathlib import Path
 
 import numpy as np
 
+from flower_ppfl.demo.superlink import command_for
 from flower_ppfl.demo.supervisor import require_success, supervised
 from tests.apps import journal
 from tests.flower import resnet
 
 
-def test_resnet_18_matches_fedavg_after_two_rounds(ppfl_home, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+def test_resnet_18_matches_fedavg_after_two_rounds(ppfl_home, tmp_path):
     output = tmp_path / "model.npz"
-    command = [sys.executable, "-m", "tests.flower.resnet", str(output)]
-    with supervised(command, ppfl_home) as child:
+    command = command_for(resnet.__name__, resnet.NODES, {"output": str(output)})
+    with supervised(command, ppfl_home, PYTHONPATH=str(Path(__file__).parents[2])) as child:
         require_success(child, ppfl_home)
 
     model = resnet.initial()

@@ -1,7 +1,5 @@
 """Which of Flower's strategies can be wrapped, and that they then compute what they did before."""
 
-import inspect
-
 import numpy as np
 import pytest
 import torch
@@ -12,10 +10,11 @@ from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import FedAdam, FedAvg
 
 from flower_ppfl.clients import BlindedPaillierMod, UpdateNoise
-from flower_ppfl.errors import ConfigError, TrainingError
+from flower_ppfl.errors import ConfigError, EncryptedModelError, TrainingError
 from flower_ppfl.flower_records import to_arrays, to_record
-from flower_ppfl.strategies import BlindedPaillierStrategy, BlindedPaillierWorkflow
+from flower_ppfl.strategies import BlindedPaillierStrategy
 from tests.apps import INITIAL, Toy, assert_same, no_evaluation, train
+from tests.flower.plain import QUICK
 from tests.grid import MemoryGrid
 
 ON_THE_MEAN = {
@@ -48,18 +47,21 @@ def plain_result(strategy, toy, rounds):
         return to_arrays(strategy.start(grid, to_record(INITIAL), rounds).arrays)
 
 
-def test_start_has_flowers_signature():
-    def described(start):
-        return [(p.name, p.default) for p in inspect.signature(start).parameters.values()]
+def test_start_takes_flowers_arguments_by_position():
+    toy, seen = Toy(), []
+    with MemoryGrid(toy.app) as grid:
+        strategy = BlindedPaillierStrategy(FedAvg(), **QUICK)
+        result = strategy.start(
+            grid, to_record(INITIAL), 2, 60, None, None, lambda n, _: seen.append(n)
+        )
+    assert seen == [0, 2]
+    assert_same(result.arrays, toy.mean(2))
 
-    assert described(BlindedPaillierStrategy.start) == described(FedAvg.start)
 
-
-def test_the_workflow_has_the_strategys_options():
-    def options(kind):
-        return list(inspect.signature(kind).parameters.values())
-
-    assert options(BlindedPaillierWorkflow) == options(BlindedPaillierStrategy)[1:]
+def test_the_wrapped_strategys_attributes_are_the_wrappers():
+    strategy = BlindedPaillierStrategy(inner := FedAvg())
+    strategy.fraction_train = 0.5
+    assert (inner.fraction_train, strategy.weighted_by_key) == (0.5, "num-examples")
 
 
 def test_fedprox_sends_its_setting_under_any_reveal():
@@ -97,11 +99,11 @@ class Halving(FedAvg):
         return to_record({name: a / 2 for name, a in to_arrays(arrays).items()}), metrics
 
 
-def test_an_unknown_aggregation_must_be_declared():
-    with pytest.raises(ConfigError, match="needs_only_mean=True"):
-        BlindedPaillierStrategy(Halving(), reveal="every-round")
+def test_an_aggregation_that_changes_the_mean_needs_every_round():
+    with MemoryGrid(Toy().app) as grid, pytest.raises(EncryptedModelError, match='"every-round"'):
+        train(grid, Halving())
     with MemoryGrid(Toy().app) as grid:
-        result = train(grid, Halving(), reveal="every-round", needs_only_mean=True)
+        result = train(grid, Halving(), reveal="every-round")
     assert_same(result.arrays, plain_result(Halving(), Toy(mods=[]), 2))
 
 
@@ -183,6 +185,9 @@ def test_evaluate_fn_under_never_is_refused_before_any_message():
         *(("min_cohort", value) for value in (1, 0, 2.5, "3", 1025)),
         *(("key_bits", value) for value in (1024, 3072.0, 10**6)),
         *(("patience", value) for value in (0, float("nan"), float("inf"))),
+        *(("max_change", value) for value in (0, "1")),
+        ("fixed_groups", "no"),
+        ("needs_only_mean", 1),
         ("cipher", "aes"),
         ("resume", 3),
         ("incentives", object()),
@@ -201,7 +206,7 @@ def test_numpy_integers_serve_as_options():
 
 
 def test_the_wrong_kind_of_wrapping_says_which_is_right():
-    with pytest.raises(ConfigError, match="BlindedPaillierWorkflow"):
+    with pytest.raises(ConfigError, match="BlindedPaillierServerApp"):
         BlindedPaillierStrategy(LegacyFedAvg())
     outer = flower.DifferentialPrivacyClientSideFixedClipping(
         BlindedPaillierStrategy(FedAvg()), 1.0, 1.0, 3

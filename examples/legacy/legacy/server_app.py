@@ -1,24 +1,23 @@
-"""The older strategies get no Grid, so a workflow makes the extra trips, as for SecAgg+."""
+"""`BlindedPaillierServerApp` stands where `ServerApp` stood."""
 
 import numpy as np
 from flwr.app import Context
-from flwr.common import ndarrays_to_parameters
-from flwr.server import LegacyContext, ServerConfig
+from flwr.common import Config, NDArrays, ndarrays_to_parameters
+from flwr.server import ServerAppComponents, ServerConfig
 from flwr.server.strategy import FedAvg
-from flwr.server.workflow import DefaultWorkflow
-from flwr.serverapp import Grid, ServerApp
 
-from flower_ppfl.strategies import BlindedPaillierWorkflow
-
-app = ServerApp()
+from flower_ppfl.strategies import BlindedPaillierServerApp
 
 
-@app.main()
-def main(grid: Grid, context: Context) -> None:
-    strategy = FedAvg(initial_parameters=ndarrays_to_parameters([np.zeros(1)]))
-    config = ServerConfig(num_rounds=int(context.run_config["num-server-rounds"]))
-    context = LegacyContext(context, config, strategy)
-    DefaultWorkflow(fit_workflow=BlindedPaillierWorkflow(reveal="final"))(grid, context)
+def server_fn(context: Context) -> ServerAppComponents:
+    rounds = int(context.run_config["num-server-rounds"])
 
-    [temperature] = context.state.array_records["parameters"].to_numpy_ndarrays()
-    print(f"The sites' mean temperature is about {temperature[0]:.0f}.")
+    def show(server_round: int, model: NDArrays, config: Config) -> None:
+        if server_round == rounds:
+            print(f"The sites' mean temperature is about {model[0][0]:.0f}.")
+
+    strategy = FedAvg(initial_parameters=ndarrays_to_parameters([np.zeros(1)]), evaluate_fn=show)
+    return ServerAppComponents(strategy=strategy, config=ServerConfig(num_rounds=rounds))
+
+
+app = BlindedPaillierServerApp(server_fn=server_fn, reveal="final")

@@ -1,0 +1,1 @@
+"""Statistics over several sites, of which the server sees only the sums."""

@@ -1,0 +1,263 @@
+"""Every number that a strategy gets is plain Flower's, or absent, or reading it is an error."""
+
+import copy
+import json
+import logging
+import math
+import pickle
+import time
+
+import numpy as np
+import pytest
+from flwr.app import MetricRecord
+from flwr.server import strategy as older
+from flwr.serverapp.strategy import FedAvg
+
+from flower_ppfl.errors import HiddenValueError
+from flower_ppfl.strategies.hidden import Hidden, HidingDict, HidingMetrics
+from tests.flower.plain import (
+    APIS,
+    App,
+    assert_same_history,
+    assert_same_outcome,
+    close,
+    warnings_in,
+)
+
+both_apis = pytest.mark.parametrize("api", APIS)
+log = logging.getLogger("flwr")
+
+
+def column(name, *values):
+    return tuple({name: value} for value in values)
+
+
+def mean(rows, name):
+    return sum(weight * metrics[name] for weight, metrics in rows) / sum(w for w, _ in rows)
+
+
+@both_apis
+def test_a_maximum_is_left_out_with_the_remedy_until_its_metric_is_public(api, caplog):
+    def function(rows):
+        return {"worst": max(m["epsilon"] for _, m in rows), "mean": mean(rows, "epsilon")}
+
+    app = App(metrics=column("epsilon", 9.0, 1.0, 1.0), api=api)
+    assert app.ours(app.strategy(function=function)).train[2] == {"mean": close(3.4)}
+    [warning] = warnings_in(caplog)
+    assert "'worst'" in warning and "public=['epsilon']" in warning
+
+    app.public = ["epsilon"]
+    ours = app.ours(app.strategy(function=function))
+    assert ours.train[2]["worst"] == 9
+    assert_same_outcome(ours, app.plain(app.strategy(function=function)))
+
+
+@both_apis
+def test_counts_are_added_exactly_in_both_phases(api):
+    def function(rows):
+        errors = sum(m["errors"] for _, m in rows)
+        return {"errors": errors, "rate": errors / sum(w for w, _ in rows), "sites": len(rows)}
+
+    app = App((10, 200, 70), column("errors", 5, 5, 0), api=api)
+    ours = app.ours(app.strategy(function=function))
+    assert repr(ours.train[1]["errors"]) == repr(ours.evaluate[2]["errors"]) == "10"
+    assert_same_outcome(ours, app.plain(app.strategy(function=function)))
+
+
+def test_a_metric_has_one_form_for_the_whole_training(caplog):
+    def total(contents, key):
+        return MetricRecord({"errors": sum(c["metrics"]["errors"] for c in contents)})
+
+    app = App((1000, 100, 100), column("errors", 5, 6, 0))
+    ours = app.ours(FedAvg(evaluate_metrics_aggr_fn=total))
+    assert (ours.train[2], ours.evaluate[2]) == ({"errors": close(5600 / 1200)}, {})
+    assert len(warnings_in(caplog)) == 1
+
+
+class Recording(FedAvg):
+    def aggregate_evaluate(self, server_round, replies):
+        self.seen = [reply.content["metrics"]["accuracy"] for reply in replies]
+        return super().aggregate_evaluate(server_round, replies)
+
+
+class OlderRecording(older.FedAvg):
+    def aggregate_evaluate(self, server_round, results, failures):
+        self.seen = [result.metrics["accuracy"] for _, result in results]
+        return super().aggregate_evaluate(server_round, results, failures)
+
+
+@pytest.mark.parametrize(("api", "kind"), [("message", Recording), ("older", OlderRecording)])
+def test_one_nodes_metric_is_an_error_that_names_public(api, kind):
+    app = App(metrics=column("accuracy", 0.1, 0.9, 0.9), api=api)
+    with pytest.raises(HiddenValueError, match=r"public=\['accuracy'\].*unweighted mean, FedNova"):
+        app.ours(app.strategy(kind), 1)
+    app.public = ["accuracy"]
+    app.ours(strategy := app.strategy(kind), 1)
+    assert sorted(strategy.seen) == [0.1, 0.9, 0.9]
+
+
+def test_an_own_weighted_mean_needs_the_promise_and_no_reveal():
+    class Averaging(FedAvg):
+        def aggregate_evaluate(self, server_round, replies):
+            records = [reply.content["metrics"] for reply in replies]
+            return MetricRecord({"loss": mean([(r["num-examples"], r) for r in records], "loss")})
+
+    with pytest.raises(HiddenValueError, match="needs_only_mean=True"):
+        App().ours(Averaging(), 1)
+    ours = App().ours(Averaging(), reveal="never", needs_only_mean=True)
+    assert_same_history(ours.evaluate, App().plain(Averaging()).evaluate)
+
+
+def test_a_metric_record_keeps_its_name():
+    app = App(record="train_metrics")
+    ours, plain = (
+        run(app.strategy(function=lambda rows: {"loss": mean(rows, "loss")}))
+        for run in (app.ours, app.plain)
+    )
+    assert_same_outcome(ours, plain)
+
+
+class Siting(FedAvg):
+    def aggregate_train(self, server_round, replies):
+        self.sites = [next(iter(r.content.config_records.values()))["site"] for r in replies]
+        return super().aggregate_train(server_round, replies)
+
+
+class OlderSiting(older.FedAvg):
+    def aggregate_fit(self, server_round, results, failures):
+        self.sites = [result.metrics["site"] for _, result in results]
+        return super().aggregate_fit(server_round, results, failures)
+
+
+@pytest.mark.parametrize(
+    ("api", "kind", "name"), [("message", Siting, "notes"), ("older", OlderSiting, "site")]
+)
+def test_text_is_an_error_that_names_it_until_it_is_public(api, kind, name):
+    app = App(metrics=column("site", "east", "west", "north"), api=api)
+    with pytest.raises(HiddenValueError, match=rf"public=\['{name}'\]"):
+        app.ours(app.strategy(kind), 1)
+    assert b"north" not in app.ours(rounds=1).grid.traffic
+    app.public = [name]
+    app.ours(strategy := app.strategy(kind), 1)
+    assert sorted(strategy.sites) == ["east", "north", "west"]
+
+
+def test_flowers_own_function_gets_lists_and_public_metrics_and_no_uneven_one():
+    metrics = [
+        {"recall": [n / 7, 0.5], "shown": [n, 2], "steps": 3 + n, "none": []} for n in range(3)
+    ]
+    plain = App(metrics=metrics).plain(rounds=1)
+    metrics[0]["extra"] = 1.5
+    assert_same_outcome(App(metrics=metrics, public=["shown"]).ours(rounds=1), plain)
+
+
+@both_apis
+def test_a_function_that_remembers_prints_and_logs_does_so_once_and_truly(api, capsys, caplog):
+    def run(method):
+        history, best = [], 0.0
+
+        def function(rows):
+            nonlocal best
+            accuracy = sum(m["correct"] for _, m in rows) / sum(w for w, _ in rows)
+            history.append({"accuracy": round(accuracy, 6), "at": time.perf_counter()})
+            best = max(best, accuracy)
+            print(f"accuracy {accuracy:.4f}")
+            log.warning("best %.4f", best)
+            return {"best": best, "calls": len(history)}
+
+        caplog.clear()
+        outcome = method(app.strategy(function=function))
+        logged = [record.message for record in caplog.records if record.message.startswith("best")]
+        return outcome, ([entry["accuracy"] for entry in history], capsys.readouterr().out, logged)
+
+    app = App(metrics=column("correct", 200, 150, 333), api=api)
+    (ours, our_traces), (plain, traces) = run(app.ours), run(app.plain)
+    assert_same_outcome(ours, plain)
+    assert our_traces == traces
+
+
+@both_apis
+def test_no_made_up_value_is_printed_or_stored(api, capsys):
+    def printing(rows):
+        print([m["loss"] for _, m in rows])
+        return {"loss": mean(rows, "loss")}
+
+    def storing(rows):
+        worst.extend(m["loss"] for _, m in rows if m["loss"] > 2)
+        return {}
+
+    app, worst = App(api=api), []
+    assert app.ours(app.strategy(function=printing), 1).train == {1: {"loss": close(1.35)}}
+    with pytest.raises(HiddenValueError, match="stores values that depend on single nodes"):
+        app.ours(app.strategy(function=storing), 1)
+    assert (capsys.readouterr().out, worst) == ("", [])
+
+
+def test_a_method_that_keeps_totals_on_its_strategy():
+    class Keeping(FedAvg):
+        def __init__(self):
+            super().__init__(fraction_evaluate=0, train_metrics_aggr_fn=self.add)
+            self.seen, self.rounds = np.zeros(2), 0
+
+        def add(self, contents, key):
+            self.seen += np.sum([content["metrics"]["classes"] for content in contents], 0)
+            self.rounds += 1
+            return MetricRecord({"seen": self.seen.tolist()})
+
+    app = App(metrics=column("classes", [1, 2], [30, 0], [5, 5]))
+    assert app.ours(strategy := Keeping()).train == {1: {"seen": [36, 7]}, 2: {"seen": [72, 14]}}
+    assert strategy.rounds == 2
+
+
+def test_a_mean_that_ties_with_the_best_so_far():
+    def function(rows):
+        if (loss := mean(rows, "loss")) < best[0]:
+            best[:] = loss, f"loss {loss}"
+        return {"best": best[0]}
+
+    best = [math.inf, ""]
+    ours = App().ours(App().strategy(function=function, evaluate=False), 3)
+    assert (ours.train[3], best[0]) == ({"best": close(1.35)}, close(1.35))
+
+
+def test_a_function_that_fails_on_equal_values_still_gives_its_mean():
+    def function(rows):
+        losses = [m["loss"] for _, m in rows]
+        return {"loss": mean(rows, "loss"), "z": losses[0] / (max(losses) - min(losses))}
+
+    assert App().ours(App().strategy(function=function), 1).train == {1: {"loss": close(1.35)}}
+
+
+def test_a_metric_that_is_not_finite_spoils_only_itself():
+    app = App(metrics=[{"a": value, "b": 0.5} for value in (math.inf, 1.0, 2.0)])
+
+    def function(rows):
+        nans = sum(math.isnan(m["a"]) for _, m in rows)
+        return {"a": mean(rows, "a"), "b": mean(rows, "b"), "any-nan": int(nans > 0)}
+
+    ours = app.ours(app.strategy(function=function, evaluate=False), 1)
+    assert ours.train[1] == {"a": close(math.nan), "b": 0.5}
+
+
+@pytest.mark.parametrize("kind", [HidingMetrics, HidingDict])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda r: r.get("loss", 1),
+        lambda r: r.pop("loss"),
+        lambda r: r.setdefault("loss", 1),
+        lambda r: list(r.values()),
+        lambda r: json.dumps({**r}),
+        lambda r: MetricRecord(r)["loss"],
+        lambda r: copy.deepcopy(r)["loss"],
+        lambda r: pickle.loads(pickle.dumps(r))["loss"],  # noqa: S301
+        lambda r: copy.copy(r).update(loss=1) or r["loss"],
+        lambda r: np.mean(list(dict(r).values())),
+        lambda r: r == {"loss": 0, "rows": 5},
+    ],
+)
+def test_no_way_of_reading_a_record_gives_a_placeholder(kind, read):
+    record = kind.of({"rows": 5}, {"loss": Hidden("loss", "loss")})
+    assert "0" not in repr(record)
+    with pytest.raises(HiddenValueError):
+        read(record)

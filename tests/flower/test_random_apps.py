@@ -1,0 +1,207 @@
+"""Strategies and metrics functions drawn at random: a result is plain Flower's, or absent."""
+
+import math
+import statistics
+from contextlib import suppress
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from flwr.server import strategy as older
+from flwr.serverapp import strategy as flower
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from flower_ppfl.core.protocol import metrics
+from flower_ppfl.core.protocol.messages import Form
+from flower_ppfl.errors import ConfigError, HiddenValueError
+from flower_ppfl.strategies.metrics_function import Function, true_results, wanted_forms
+from tests.flower.plain import APIS, App, assert_same_model
+
+TARGET = 0.875
+
+
+def mean(w, x):
+    return sum(a * b for a, b in zip(w, x, strict=True)) / sum(w)
+
+
+# Each gets the weights, and the nodes' values of two metrics.
+LINEAR = {
+    "mean": lambda w, x, y: mean(w, x),
+    "numpy mean": lambda w, x, y: float(np.average(x, weights=w)),
+    "difference": lambda w, x, y: mean(w, x) - 2 * mean(w, y),
+    "nodes": lambda w, x, y: len(x),
+    "weight": lambda w, x, y: sum(w),
+}
+OTHERS = {
+    "sum": lambda w, x, y: sum(x),
+    "unweighted": lambda w, x, y: statistics.fmean(x),
+    "ratio": lambda w, x, y: sum(x) / (sum(y) + 0.3),
+    "perplexity": lambda w, x, y: math.exp(min(mean(w, x), 20)),
+    "max": lambda w, x, y: max(x),
+    "min": lambda w, x, y: min(x),
+    "median": lambda w, x, y: statistics.median(x),
+    "spread": lambda w, x, y: float(np.std(x)),
+    "product": lambda w, x, y: mean(w, [a * b for a, b in zip(x, y, strict=True)]),
+    "absolute": lambda w, x, y: mean(w, map(abs, x)),
+    "clipped": lambda w, x, y: mean(w, [min(a, 1e5) for a in x]),
+    "rounded": lambda w, x, y: mean(w, [round(a, 1) if math.isfinite(a) else a for a in x]),
+    "root": lambda w, x, y: mean(w, map(math.sqrt, x)),
+    "finite only": lambda w, x, y: sum(a * b for a, b in zip(w, x, strict=True) if b == b),
+    "perfect": lambda w, x, y: sum(a == 1 for a in x),
+    "on target": lambda w, x, y: int(np.sum(np.array(x) == TARGET)),
+    "in a band": lambda w, x, y: sum(0.87 < a < 0.88 for a in x),
+    "diverged": lambda w, x, y: int(any(a > 1e6 for a in x)),
+    "negative": lambda w, x, y: int(any(a < 0 for a in x)),
+    "non-zero": lambda w, x, y: sum(map(bool, x)),
+    "distinct": lambda w, x, y: len(set(x)),
+    "tied": lambda w, x, y: sum(a == b for a, b in zip(x, y, strict=True)),
+    "infinite": lambda w, x, y: sum(map(math.isinf, x)),
+    "by type": lambda w, x, y: sum(x) if all(isinstance(a, int) for a in x) else mean(w, x),
+    "heaviest": lambda w, x, y: max(zip(w, x, strict=True))[1],
+}
+FUNCTIONS = LINEAR | OTHERS
+FLOATS = st.sampled_from([0.0, 1.0, 0.5, TARGET, 0.1, 1e-9, -2.5, 3e6, -3e6, 41.7])
+COUNTS = st.sampled_from([0, 0, 1, 1, 5, 7, 1000, -3])
+ODD = st.sampled_from([0.5, 1.0, 0, math.nan, math.inf])
+
+
+@st.composite
+def cohorts(draw, lists=False):
+    size = draw(st.integers(3, 5))
+
+    def several(values):
+        return draw(
+            st.lists(values, min_size=size, max_size=size) | values.map(lambda v: [v] * size)
+        )
+
+    weights = several(st.sampled_from([10, 10, 20, 35, 100]))
+    x, y = (several(draw(st.sampled_from([FLOATS, FLOATS, COUNTS, COUNTS, ODD]))) for _ in "xy")
+    rows = [{"x": a, "y": b} for a, b in zip(x, y, strict=True)]
+    if lists and draw(st.booleans()):
+        rows = [row | {"x": [type(row["x"])(2), row["x"]]} for row in rows]
+    if draw(st.integers(0, 5)) == 0:
+        del rows[0]["x"]
+    return weights, rows, draw(st.lists(st.sampled_from(list(FUNCTIONS)), min_size=1, max_size=3))
+
+
+def function_of(names):
+    chosen = {name: FUNCTIONS[name] for name in names}
+
+    def function(rows):
+        rows = [(weight, row) for weight, row in rows if "x" in row]
+        x = [row["x"][1] if isinstance(row["x"], list) else row["x"] for _, row in rows]
+        columns = [weight for weight, _ in rows], x, [row["y"] for _, row in rows]
+        return {name: f(*columns) for name, f in chosen.items()}
+
+    return function
+
+
+def assert_true_or_absent(results, expected):
+    for name, value in results.items():
+        if math.isfinite(expected[name]):
+            # A total has twelve digits, and a difference of totals fewer.
+            assert value == pytest.approx(expected[name], rel=1e-6, abs=1e-5), name
+        else:
+            assert not math.isfinite(value), name
+
+
+def total(weights, values, form):
+    if isinstance(values[0], list):
+        return [total(weights, column, form) for column in zip(*values, strict=True)]
+    if not all(map(math.isfinite, values)):
+        return math.nan
+    return sum(values) if form is Form.SUM else float(mean(weights, map(Fraction, values)))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("examples", [300, pytest.param(10_000, marks=pytest.mark.long)])
+def test_no_function_gives_a_wrong_number_from_the_totals(examples):
+    @settings(max_examples=examples)
+    @given(cohorts(lists=True), st.sampled_from([{}, {}, {"x": Form.MEAN}]))
+    def check(cohort, decided):
+        weights, rows, names = cohort
+        own = function_of(names)
+        try:
+            expected = own(list(zip(weights, rows, strict=True)))
+        except (ValueError, ZeroDivisionError):
+            return
+        function = Function(own, lambda w, values: (list(zip(w, values, strict=True)),))
+        members = [metrics.describe(row) for row in rows]
+        common = [name for name in "xy" if all(name in row for row in rows)]
+        counts = [m for m in members[0] if m.name in common and all(m in some for some in members)]
+        forms = wanted_forms(function, members, [m for m in counts if m.integer]) | decided
+        totals = {}
+        for name in common:
+            form = forms.get(name, Form.MEAN)
+            totals[name] = metrics.Total(form, total(weights, [row[name] for row in rows], form))
+        with suppress(ValueError):
+            results, _ = true_results(function, weights, members, totals)
+            assert_true_or_absent(results, expected)
+            if "x" in common and set(names) <= {"mean", "numpy mean", "nodes", "weight"}:
+                assert results.keys() == expected.keys()
+
+    check()
+
+
+STRATEGIES = ["FedAvg", "FedProx", "FedAvgM", "FedAdam", "FedYogi", "FedMedian"]
+
+
+def strategy_of(app, name, habit, function):
+    base = getattr(older if app.api == "older" else flower, name)
+    method = "aggregate_fit" if app.api == "older" else "aggregate_train"
+
+    def weight(reply):
+        return (
+            reply[1].num_examples
+            if app.api == "older"
+            else reply.content["metrics"]["num-examples"]
+        )
+
+    def aggregate(self, server_round, replies, *failures):
+        replies = sorted(replies, key=weight)
+        if habit == "drops the light":
+            replies = [reply for reply in replies if weight(reply) >= min(20, weight(replies[-1]))]
+        elif habit == "doubles":
+            replies += replies[:1]
+        return getattr(super(kind, self), method)(server_round, replies, *failures)
+
+    kind = type("Drawn", (base,), {method: aggregate} if habit else {})
+    return app.strategy(
+        kind, function=function, **{"proximal_mu": 0.1} if name == "FedProx" else {}
+    )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("examples", [12, pytest.param(300, marks=pytest.mark.long)])
+def test_no_app_gives_a_wrong_number(examples):
+    finished = []
+
+    @settings(max_examples=examples)
+    @given(
+        cohorts(),
+        st.sampled_from(APIS),
+        st.sampled_from(STRATEGIES[:2]) | st.sampled_from(STRATEGIES),
+        st.sampled_from([None, "sorts", "drops the light", "doubles"]),
+        st.sampled_from(["every-round", "final"]),
+        st.sampled_from([(), (), ("x",), ("x", "y")]),
+    )
+    def check(cohort, api, name, habit, reveal, public):
+        weights, rows, names = cohort
+        app = App(weights, rows, public=public, api=api)
+        try:
+            plain = app.plain(strategy_of(app, name, habit, function_of(names)))
+        except Exception:
+            return
+        with suppress(ConfigError, HiddenValueError):
+            ours = app.ours(strategy_of(app, name, habit, function_of(names)), reveal=reveal)
+            assert_same_model(ours.model, plain.model, atol=1e-5)
+            for actual, expected in ((ours.train, plain.train), (ours.evaluate, plain.evaluate)):
+                for number, results in actual.items():
+                    assert_true_or_absent(results, expected[number])
+                    if len(public) == 2 and habit != "doubles":
+                        assert results.keys() == expected[number].keys()
+            finished.append(name)
+
+    check()
+    assert len(finished) >= examples // 4
