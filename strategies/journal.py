@@ -36,14 +36,18 @@ class JournalWriter:
             entry.metrics[str(source)] = dict(metrics)
 
     def note_failure(self, number: int, problem: str) -> None:
-        if entry := self._entries.get(number):
-            entry.failure, entry.cohort, entry.metrics = problem, {}, {}
+        # A resumed run may reject the last run's candidate.
+        entry = self._entries.setdefault(number, RoundEntry(number))
+        entry.failure, entry.cohort, entry.metrics = problem, {}, {}
 
     def write(self, status: str = "running") -> None:
         self._take_steps()
         terms, training = self._session.terms, self._session.training
         if training.key is None:
             return
+        current = self._current
+        if status == "failed" and current.number > training.newest.round and not current.failure:
+            self.note_failure(current.number, "the run ended before it was done")
         if self._file is None:
             parameters = training.newest.model.layout.size
             journal = Journal(

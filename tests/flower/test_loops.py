@@ -21,7 +21,6 @@ from flower_ppfl.flower_records import to_arrays, to_record
 from flower_ppfl.strategies import BlindedPaillierStrategy
 from tests.apps import INITIAL, Eventful, Toy, assert_same, journal, nudge, step_of, train
 from tests.flower.plain import (
-    APIS,
     QUICK,
     App,
     assert_same_history,
@@ -333,8 +332,15 @@ def trips_of_round_2(app, strategy, reveal):
     return len(list(itertools.takewhile(lambda trip: ("train", 3) not in trip, later)))
 
 
-@pytest.mark.parametrize("api", APIS)
-@pytest.mark.parametrize("reveal", ["final", "every-round"])
+@pytest.mark.parametrize(
+    ("api", "reveal"),
+    [
+        ("message", "every-round"),
+        ("older", "final"),
+        pytest.param("message", "final", marks=pytest.mark.long),
+        pytest.param("older", "every-round", marks=pytest.mark.long),
+    ],
+)
 def test_flowers_own_evaluation_takes_no_trip_and_another_takes_two(api, reveal):
     app = App(api=api)
     assert trips_of_round_2(app, app.strategy, reveal) == 2

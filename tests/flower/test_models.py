@@ -9,15 +9,21 @@ from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAvg
 
 from flower_ppfl.flower_records import to_arrays, to_record
-from tests.apps import CIPHERS, Toy, assert_same, cohort, no_evaluation, nudge, step_of, train
+from tests.apps import Toy, assert_same, cohort, no_evaluation, nudge, step_of, train
 from tests.flower.plain import App, assert_same_model, warnings_in
 from tests.grid import MemoryGrid
 
 # Smaller arrays always take the widest lanes.
 LARGE = 5000
-SETTINGS = [("message", "final"), ("message", "every-round"), ("older", "final")]
+LONG = pytest.mark.long
+CIPHERS = ["hybrid", pytest.param("paillier", marks=LONG)]
+SETTINGS = [
+    ("message", "final"),
+    pytest.param("message", "every-round", marks=LONG),
+    pytest.param("older", "final", marks=LONG),
+]
 everywhere = pytest.mark.parametrize(("api", "reveal"), SETTINGS)
-both_reveals = pytest.mark.parametrize("reveal", ["final", "every-round"])
+both_reveals = pytest.mark.parametrize("reveal", ["final", pytest.param("every-round", marks=LONG)])
 
 
 def both(app, reveal, rounds=2, **options):

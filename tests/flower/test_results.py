@@ -261,7 +261,9 @@ class _Forgetful(MemoryGrid):
             yield self.handle(node, message)
 
 
-def test_memory_for_a_convolution_layer_does_not_grow_with_the_nodes():
+def test_memory_for_a_convolution_layer_does_not_grow_with_the_nodes(monkeypatch):
+    # Replies are pulled in batches of bounded size. This scales that bound down with the model.
+    monkeypatch.setattr("flower_ppfl.strategies.transport._PULL_BYTES", 2**20)
     layer = {"conv": np.ones((128, 64, 3, 3), np.float32)}
 
     def peak(nodes):
