@@ -1,0 +1,221 @@
+"""Random schedules of faults, passing and lasting. None may end in a wrong model, or hang.
+
+A seed fixes a run's options and its faults. Keys, nonces and samples still come from the OS.
+"""
+
+import copy
+import random
+from collections import Counter, defaultdict
+from functools import partial
+
+import numpy as np
+import pytest
+
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol import wire
+from flower_ppfl.core.protocol.node.policy import Policy
+from flower_ppfl.core.protocol.server.standing import Fault
+from flower_ppfl.core.protocol.server.training import MemoryStore
+from flower_ppfl.errors import TrainingError
+from tests.session.network import Network, Server, assert_close, set_policy
+from tests.session.nodes import Folder, damaged, flip_a_bit
+
+PASSING = [
+    *("lose request", "damage request", "lose reply", "damage reply", "late", "very late"),
+    *("double", "replay", "restart", "reconnect", "lose secrets", "lose all"),
+]
+LASTING = {
+    "leave": lambda node: node.stop(60),
+    "app": lambda node: setattr(node, "broken", True),
+    "disk": lambda node: setattr(node.folder, "full", True),
+    "clock": lambda node: setattr(node, "clock", 7200),
+    "slow": lambda node: setattr(node, "seconds", 100),
+    "policy": lambda node: set_policy(node, min_cohort=50),
+    "strict": lambda node: set_policy(node, max_share=0.05),
+    "heavier": lambda node: setattr(node, "weight", 100),
+    "spoil": lambda node: setattr(node, "tamper", flip_a_bit),
+    # It overflows its lanes, and with max_change it is poison.
+    "scale": lambda node: setattr(node, "scale", 1e5),
+}
+
+
+class Crash(BaseException):
+    pass
+
+
+class CrashStore(MemoryStore):
+    """Keeps what a server would find on its disk."""
+
+    def save(self, training):
+        super().save(training)
+        self.saved = copy.copy(training)
+        for name in ("key", "forms", "groups", "verdicts"):
+            setattr(self.saved, name, copy.copy(getattr(training, name)))
+
+
+class Unreliable(Network):
+    def __init__(self, size, generator):
+        super().__init__(size)
+        self.generator, self.rate = generator, generator.choice([0, 0.02, 0.05, 0.1, 0.25])
+        self.seen, self.at_trip = Counter(), defaultdict(list)
+        self._earlier, self.answered = defaultdict(list), defaultdict(set)
+
+    def send(self, packets):
+        for event in self.at_trip.pop(len(self.trips), []):
+            event()
+        return super().send(packets)
+
+    def fault(self, *kinds):
+        kind = self.generator.choice(PASSING) if self.generator.random() < self.rate else None
+        self.seen[kind] += kind in kinds
+        return kind if kind in kinds else None
+
+    def requests(self, node, packet):
+        self._earlier[node].append(packet)
+        match self.fault(*PASSING[:2], "double", "replay", "lose secrets", "lose all"):
+            case "lose request":
+                return []
+            case "damage request":
+                return [damaged(packet, self.generator)]
+            case "double":
+                return [packet, packet]
+            case "replay":
+                return [self.generator.choice(self._earlier[node]), packet]
+            case "lose secrets":
+                node.folder.sessions.clear()
+            case "lose all":
+                node.folder = Folder()
+        return [packet]
+
+    def replies(self, node, request, reply):
+        self._note_answers(request, reply)
+        match fault := self.fault(*PASSING[2:6], "restart", "reconnect"):
+            case "restart" | "reconnect":
+                node.stop(self.generator.choice([0, 60]))
+                self.after(
+                    self.generator.uniform(0, 30), partial(node.start, new_id=fault == "restart")
+                )
+                return []
+            case "lose reply":
+                return []
+            case "damage reply":
+                return [(0, damaged(reply, self.generator))]
+        return [({"late": 30, "very late": 200}.get(fault, 0) * self.generator.random(), reply)]
+
+    def _note_answers(self, packet, reply):
+        result = wire.decode(m.Reply, wire.decode(m.Signed, reply.head).frame).result
+        if isinstance(result, m.Unblinded):
+            order = wire.decode(m.Request, wire.decode(m.Envelope, packet.head).frame).order
+            for question, answer in zip(order.questions, result.answers, strict=True):
+                if isinstance(answer, m.Answer):
+                    attempt = question.attempt
+                    assert len(question.tickets) >= attempt.terms.min_cohort
+                    self.answered[attempt.terms, attempt.round, attempt.phase].add(question)
+
+    def calm_down(self):
+        self.rate = 0
+        self.at_trip.clear()
+        self.sleep(1000)
+        for node in self.nodes:
+            node.start()
+            node.policy = Policy(marked_blinder=node.policy.marked_blinder)
+            node.folder.full = node.broken = False
+            node.tamper, node.scale, node.seconds = None, 1, 5
+
+
+def crash():
+    raise Crash
+
+
+def play(seed):
+    """Check one schedule, and return a count of what it had."""
+    generator = random.Random(seed)
+    choice, size, marked = generator.choice, generator.randint(3, 5), generator.choice([0, 0, 1, 2])
+    network, rounds = Unreliable(size + marked, generator), choice([2, 3, 3])
+    for node in network.nodes[size:]:
+        set_policy(node, marked_blinder=True)
+    server = Server(
+        network,
+        reveal=choice(["never", "final", "every-round"]),
+        min_cohort=choice([2, 3]),
+        max_change=choice([None, 5.0]),
+        cipher="hybrid" if seed % 50 == 7 else "paillier",
+        patience=20,
+        timeout=60,
+        sample=choice([size, size, 3]),
+        evaluate=choice([None, None, "at once", "deferred"]),
+        store=CrashStore(),
+    )
+    seen, guilty = network.seen, None
+    for kind in generator.sample(list(LASTING), choice([0, 1, 1, 2])):
+        node = choice(network.nodes)
+        if kind == "spoil" or (kind == "scale" and server.max_change):
+            # One that turns bad after it was cleared of another's doing could frame a third.
+            node = guilty = guilty or node
+            rounds = choice([3, 7])
+        network.at_trip[generator.randrange(8)].append(partial(LASTING[kind], node))
+        seen[kind] += 1
+    if generator.random() < 0.1:
+        network.at_trip[generator.randrange(2, 14)].append(crash)
+
+    try:
+        model = server.play(rounds)
+        assert_close(model, server.models()[rounds])
+        seen["finished"] += 1
+    except TrainingError as error:
+        assert len(str(error).split()) > 5
+        model, seen["stopped"] = None, 1
+    except Crash:
+        server.training = getattr(server.store, "saved", server.training)
+        model, seen["crashed"] = None, 1
+    for peer in server.session.directory.known:
+        if peer.standing.failure and peer.standing.failure.cause in (Fault.SPOILER, Fault.BAD_MAC):
+            assert network.names[peer.identity] is guilty
+            seen["barred"] += 1
+    collections = [c for phase in server.collections.values() for c in phase.values()]
+    seen["sent again"] += any(len(c.attempts) > 1 for c in collections)
+    seen["deferred"] += server.evaluate == "deferred"
+    if model is None:
+        resume(server, rounds)
+    require_true_results(server)
+    return +seen
+
+
+def resume(server, rounds):
+    """Once the faults are over, the training can be finished, unless every node lost the key."""
+    network, training = server.network, server.training
+    network.calm_down()
+    keys = [table for node in network.nodes for table in node.folder.keys.values()]
+    if training.key and not any("private-key" in table for table in keys):
+        with pytest.raises(TrainingError, match="key.sqlite"):
+            server.play(rounds)
+        return
+    # The last round may be a spoiled one that nobody has judged yet.
+    unjudged = training.candidate and training.candidate.round == rounds
+    try:
+        server.succeeds(rounds)
+    except TrainingError:
+        assert unjudged
+        assert "spoiled" in server.failed[rounds] or "poisoned" in server.failed[rounds]
+        server.succeeds(rounds)
+
+
+def require_true_results(server):
+    network, models = server.network, server.models()
+    assert all(len(questions) == 1 for questions in network.answered.values())
+    if server.training.candidate is None:
+        for call in network.calls:
+            assert any(np.allclose(call.received, model, atol=1e-2) for model in models.values())
+    for number, evaluation in server.collections["evaluate"].items():
+        if evaluation.totals:
+            assert number in models
+            losses = [network.names[peer.identity].number + 0.5 for peer in evaluation.uploads]
+            mean = np.average(losses, weights=list(evaluation.weights.values()))
+            assert evaluation.totals["loss"].value == pytest.approx(mean)
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 40)) for seed in range(1000)]
+)
+def test_a_run_ends_with_the_true_last_model_or_an_error_from_which_it_resumes(seed):
+    assert play(seed)
