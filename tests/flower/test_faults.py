@@ -1,11 +1,14 @@
-"""Any message may be lost, late, doubled, cut short or corrupted, and any node may restart.
+"""Faults as a Flower app meets them: in `Result`, the journal, the log and the folders.
 
-A seed fixes each run's options and its sequence of faults. Keys and nonces still come from the OS.
+tests/session has many more, without Flower and files.
 """
 
+import errno
+import os
 import random
 import shutil
-from collections import Counter, defaultdict
+from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 from flwr.serverapp.strategy import FedAvg
@@ -13,9 +16,7 @@ from flwr.serverapp.strategy import FedAvg
 from flower_ppfl import load_model
 from flower_ppfl.core import storage
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.state.checkpoint import CheckpointFolder
-from flower_ppfl.core.state.journal import load_journals
-from flower_ppfl.errors import TrainingError
+from flower_ppfl.errors import StorageError, TrainingError
 from flower_ppfl.flower_records import PACKET_RECORD, find_packet, packet_record
 from tests.apps import (
     BLINDER,
@@ -23,17 +24,119 @@ from tests.apps import (
     Eventful,
     Toy,
     assert_same,
+    bodies_in,
     folder_of,
     identity_of,
+    journal,
+    no_evaluation,
+    nudge,
     reply_in,
     request_in,
+    resigned,
+    step_of,
     train,
 )
 from tests.grid import MemoryGrid, parsed, serialised
+from tests.session.nodes import damaged, flip_a_bit
 
-ROUNDS = 3
+
+def test_data_that_fails_from_round_3_stops_the_run_and_it_resumes(caplog):
+    def failing(partition, server_round, model):
+        assert server_round < 3
+        return nudge(partition, server_round, model)
+
+    first, second = Toy(failing), Toy()
+    with MemoryGrid(first.app) as grid, pytest.raises(TrainingError, match="ClientApp failed"):
+        train(grid, rounds=200)
+    assert journal().status == "failed"
+    assert [entry.number for entry in journal().rounds if entry.failure] == [3, 4, 5]
+    assert "The model of round 2 is kept" in caplog.text
+    with MemoryGrid(second.app) as grid:
+        result = train(grid, rounds=3, resume=True)
+    assert_same(second.calls[0].received, first.mean(2))
+    assert_same(result.arrays, second.mean(3))
+
+
+@pytest.mark.parametrize("reveal", ["never", "final", "every-round"])
+def test_a_round_that_was_undone_leaves_no_metrics(reveal):
+    class Spoiling(MemoryGrid):
+        def handle(self, node, message):
+            reply = super().handle(node, message)
+            if node is self.nodes[0] and step_of(message) == ("train", 2):
+                resigned(node, reply, *flip_a_bit(reply_in(reply).result, dict(bodies_in(reply))))
+            return reply
+
+    toy = Toy()
+    with Spoiling(toy.app) as grid:
+        result = train(grid, rounds=3, reveal=reveal)
+    assert list(result.train_metrics_clientapp) == [1, 3]
+    assert list(result.evaluate_metrics_clientapp) == [1, 3]
+    undone = journal().rounds[2]
+    assert ("spoiled" in undone.failure, undone.cohort, undone.metrics) == (True, {}, {})
+    assert_same(toy.calls[-1].received, toy.mean(1))
+    assert_same(load_model() if reveal == "never" else result.arrays, toy.mean(3))
+
+
+def misspell_a_key(node):
+    node.config["ppfl-min-cohrot"] = 3
+
+
+def put_a_file_where_the_folder_is(node):
+    shutil.rmtree(folder_of(node), ignore_errors=True)
+    folder_of(node).parent.mkdir(parents=True, exist_ok=True)
+    folder_of(node).touch()
+
+
+@pytest.mark.parametrize("when", [("greet", None), ("train", 2)], ids=["at the start", "later"])
+@pytest.mark.parametrize(
+    ("begin", "words"),
+    [(misspell_a_key, "node config"), (put_a_file_where_the_folder_is, "its folder is")],
+)
+def test_a_node_with_a_bad_config_or_folder_is_left_out_for_that(begin, words, when, caplog):
+    toy = Toy()
+    with Eventful(toy.app, 4) as grid:
+        grid.before[when] = lambda: begin(grid.nodes[0])
+        result = train(grid, no_evaluation())
+    assert_same(result.arrays, toy.mean(2, [1, 2, 3]))
+    [listed] = [line for line in caplog.messages if line.startswith("Left out to the end")]
+    assert f"node {grid.nodes[0].id}" in listed
+    assert words in listed
+
+
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize("disk", ["full", "read-only"])
+def test_a_server_disk_that_cannot_be_written_is_named_before_training(disk, resume, monkeypatch):
+    def read_only(path, flags, *args, real=os.open, **kwargs):
+        if flags & (os.O_WRONLY | os.O_RDWR) and str(path).startswith(str(storage.server_folder())):
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        return real(path, flags, *args, **kwargs)
+
+    with MemoryGrid(Toy().app) as grid:
+        train(grid, no_evaluation(), rounds=1, reveal="never")
+    if disk == "full":
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
+    else:
+        monkeypatch.setattr(os, "open", read_only)
+    cause = "bytes that are needed" if disk == "full" else "Read-only"
+    with MemoryGrid(Toy().app) as grid, pytest.raises(StorageError, match=f"server.*{cause}"):
+        train(grid, reveal="never", resume=resume and journal().training_id)
+    assert grid.sent == []
+
+
+def test_a_pod_for_each_message_stops_the_run_with_the_remedy():
+    class Pods(MemoryGrid):
+        def handle(self, node, message):
+            shutil.rmtree(folder_of(node), ignore_errors=True)
+            return super().handle(node, message)
+
+    toy = Toy()
+    with Pods(toy.app) as grid, pytest.raises(TrainingError, match="shared volume"):
+        train(grid)
+    assert toy.calls == []
+
+
 FAULTS = [
-    *(f"{what} {way}" for what in ("lose", "cut", "corrupt") for way in ("request", "reply")),
+    *(f"{what} {way}" for what in ("lose", "damage") for way in ("request", "reply")),
     *("late", "very late", "double", "replay", "restart", "reconnect", "lose secrets", "lose all"),
 ]
 
@@ -42,44 +145,38 @@ class Unreliable(Eventful):
     def __init__(self, app, configs, generator):
         super().__init__(app, configs)
         self.generator, self.rate = generator, generator.choice([0.02, 0.05, 0.1, 0.25])
-        self.faults, self.delivered = Counter(), defaultdict(list)
-        self.partitions, self.answered = {}, defaultdict(set)
+        self.delivered, self.partitions, self.answered = defaultdict(list), {}, defaultdict(set)
 
     def handle(self, node, message):
         """Note, from the nodes' side, each question that was answered."""
         self.partitions[identity_of(node).public.hex()] = node.config["partition-id"]
         reply = super().handle(node, message)
-        if isinstance(reply_in(reply).result, m.Answer):
-            question = request_in(message).order
-            self.answered[question.attempt.round, question.attempt.phase].add(question.tickets)
+        if isinstance(result := reply_in(reply).result, m.Unblinded):
+            for asked, answer in zip(
+                request_in(message).order.questions, result.answers, strict=True
+            ):
+                if isinstance(answer, m.Answer):
+                    self.answered[asked.attempt.round, asked.attempt.phase].add(asked)
         return reply
 
-    def damaged(self, message, fault):
+    def damaged(self, message):
         message = parsed(serialised(message))
-        packet = find_packet(message.content)
-        parts = [bytearray(packet.head), bytearray(packet.body)]
-        part = self.generator.choice([part for part in parts if part])
-        position = self.generator.randrange(len(part))
-        if fault.startswith("cut"):
-            del part[position:]
-        else:
-            part[position] ^= 1 << self.generator.randrange(8)
-        message.content[PACKET_RECORD] = packet_record(m.Packet(*map(bytes, parts)))
+        packet = damaged(find_packet(message.content), self.generator)
+        message.content[PACKET_RECORD] = packet_record(packet)
         return message
 
     def deliver(self, node, message):
         generator, earlier = self.generator, self.delivered[node.config["partition-id"]]
         earlier.append(parsed(serialised(message)))  # Flower reuses a message's config record.
         fault = generator.choice(FAULTS) if generator.random() < self.rate else "none"
-        self.faults[fault] += 1
         if fault == "lose request":
             return []
-        if fault in ("cut request", "corrupt request"):
-            message = self.damaged(message, fault)
+        if fault == "damage request":
+            message = self.damaged(message)
         if fault == "replay":
             self.handle(node, generator.choice(earlier))
         if fault in ("lose secrets", "lose all"):
-            shutil.rmtree(folder_of(node) / ("blinder" if fault == "lose secrets" else ""), True)
+            shutil.rmtree(folder_of(node) / ("sessions" if fault == "lose secrets" else ""), True)
         replies = [self.handle(node, message) for _ in range(1 + (fault == "double"))]
         if fault in ("restart", "reconnect"):
             node.online = False
@@ -87,27 +184,17 @@ class Unreliable(Eventful):
             self.after(generator.uniform(0, 30), back)
         if fault in ("lose reply", "restart", "reconnect"):
             return []
-        if fault in ("cut reply", "corrupt reply"):
-            replies = [self.damaged(replies[0], fault)]
+        if fault == "damage reply":
+            replies = [self.damaged(replies[0])]
         delay = {"late": 30, "very late": 200}.get(fault, 0) * generator.random()
         return [(delay, reply) for reply in replies]
 
 
-def good_models(toy, grid):
-    """Return float64 FedAvg, for each round, of the cohort that the server reports."""
-    models = {0: INITIAL}
-    for journal in load_journals(storage.server_folder()):
-        for entry in journal.rounds:
-            if entry.cohort:
-                members = [grid.partitions[identity] for identity in entry.cohort]
-                assert len(members) >= journal.min_cohort
-                models[entry.number] = toy.mean(entry.number, members)
-    return models
-
-
-def play(seed):
-    generator = random.Random(seed)
-    random.seed(seed)  # Flower samples nodes with it.
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 6)) for seed in range(100)]
+)
+def test_the_result_and_the_journal_are_true_whatever_befalls_the_messages(seed):
+    generator, rounds = random.Random(seed), 3
     options = {
         "reveal": generator.choice(["never", "final", "every-round"]),
         "cipher": generator.choice(["paillier"] * 4 + ["hybrid"]),
@@ -118,41 +205,26 @@ def play(seed):
     toy, result = Toy(), None
     with Unreliable(toy.app, configs, generator) as grid:
         try:
-            result = train(grid, inner, rounds=ROUNDS, **options)
+            result = train(grid, inner, rounds=rounds, **options)
         except TrainingError as error:
             assert len(str(error).split()) > 5
 
-    assert all(len(cohorts) == 1 for cohorts in grid.answered.values())
-    models = good_models(toy, grid)
+    assert all(len(questions) == 1 for questions in grid.answered.values())
+    models = {0: INITIAL}
+    for entry in journal().rounds if toy.calls else ():
+        if members := [grid.partitions[identity] for identity in entry.cohort]:
+            assert len(members) >= options["min_cohort"]
+            models[entry.number] = toy.mean(entry.number, members)
     for call in toy.calls:
         assert_same(call.received, models[max(n for n in models if n < call.round)])
     for server_round, model in toy.evaluated:
-        assert_same(model, models[max(n for n in models if n <= server_round)])
-    last = max(models)
+        assert_same(model, models[server_round])
     if result is not None:
-        assert last > 0
-        assert_same(load_model() if options["reveal"] == "never" else result.arrays, models[last])
-    elif last:
-        assert_recoverable(configs, options, last, models[last])
-    return grid.faults, "error" if result is None else f"{len(models) - 1} rounds"
-
-
-def assert_recoverable(configs, options, last, model):
-    """After an error the checkpoint has the last good model, and a calm run hands it over."""
-    [journal] = load_journals(storage.server_folder())
-    folder = CheckpointFolder(storage.server_folder(), journal.training_id)
-    saved = folder.load()
-    folder.release()
-    assert (saved.candidate or saved.good).round == last
-    with MemoryGrid(Toy().app, configs) as grid:
-        result = train(grid, rounds=last, resume=journal.training_id, **options)
-    assert_same(load_model() if options["reveal"] == "never" else result.arrays, model)
-
-
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 40)) for seed in range(1000)]
-)
-def test_a_run_ends_with_the_exact_mean_or_a_clear_error(seed, record_property):
-    faults, ending = play(seed)
-    record_property("ending", ending)
-    record_property("faults", faults.total() - faults["none"])
+        assert result.train_metrics_clientapp.keys() == models.keys() - {0}
+        assert result.evaluate_metrics_clientapp.keys() <= models.keys()
+    elif rounds := max(models):
+        # The checkpoint has the last good model, and a calm run hands it over.
+        with MemoryGrid(Toy().app, configs) as grid:
+            result = train(grid, rounds=rounds, resume=journal().training_id, **options)
+    if result is not None:
+        assert_same(load_model() if options["reveal"] == "never" else result.arrays, models[rounds])

@@ -29,9 +29,9 @@ def failed_rounds():
     return [entry.number for entry in journal().rounds if entry.failure]
 
 
-def test_a_simulations_two_nodes_are_refused_at_once_with_both_remedies():
+def test_a_simulations_two_nodes_are_refused_at_once_with_the_remedy():
     with MemoryGrid(Toy().app, [{"num-partitions": 2}] * 2) as grid:
-        with pytest.raises(TrainingError, match=r"num-supernodes=3.*min_cohort=2"):
+        with pytest.raises(TrainingError, match=r"(?s)num-supernodes=3"):
             train(grid, patience=120)
         assert grid.skipped < 5
         toy = Toy()
@@ -42,7 +42,7 @@ def test_a_simulations_two_nodes_are_refused_at_once_with_both_remedies():
 
 @pytest.mark.parametrize("nodes", [0, 2])
 def test_a_deployment_waits_for_nodes_but_not_for_ever(nodes):
-    with MemoryGrid(Toy().app, nodes) as grid, pytest.raises(TrainingError, match="add nodes"):
+    with MemoryGrid(Toy().app, nodes) as grid, pytest.raises(TrainingError, match="Add nodes"):
         train(grid, patience=120)
     assert 110 < grid.skipped < 130
 
@@ -68,11 +68,9 @@ def test_a_marked_blinder_never_trains_and_is_the_only_blinder():
 STEPS = [
     ("greet", None),
     ("enrol", None),
-    *((step, 1) for step in ("train", "unblind-train", "evaluate", "unblind-evaluate")),
-    ("train", 2),
-    ("save", None),
-    ("close", None),
-    ("disclose", None),
+    *((step, 1) for step in ("train", "unblind-train", "evaluate")),
+    *((step, 2) for step in ("train", "unblind-evaluate")),
+    *((step, None) for step in ("close", "disclose", "end")),
 ]
 
 
@@ -111,10 +109,11 @@ def test_too_few_uploads_are_never_unblinded_and_the_model_stays():
 
     toy = Toy(update)
     with MemoryGrid(toy.app) as grid:
-        result = train(grid, no_evaluation())
+        result = train(grid, no_evaluation(), rounds=3)
     assert "only 2 nodes contributed" in journal().rounds[2].failure
     assert ("unblind-train", 2) not in map(step_of, grid.sent)
-    assert_same(result.arrays, toy.mean(1))
+    assert_same(toy.calls[-1].received, toy.mean(1))
+    assert_same(result.arrays, toy.mean(3))
 
 
 def test_a_late_joiner_gets_the_key_after_its_maker_has_left():
@@ -159,16 +158,16 @@ def test_a_blinder_that_loses_its_records_has_lost_its_secrets_too(marked):
     toy = Toy()
     with Eventful(toy.app, [BLINDER] * marked + [{}] * 3) as grid:
         grid.before["unblind-train", 1] = lambda: shutil.rmtree(
-            folder_of(grid.nodes[0]) / "blinder"
+            folder_of(grid.nodes[0]) / "sessions"
         )
         result = train(grid, no_evaluation())
-    assert m.Reason.LOST_SECRETS.value in journal().rounds[1].failure
-    epochs = {
-        request_in(message).order.attempt.blinders[0].epoch
+    assert m.Reason.NO_SECRETS.value in journal().rounds[1].failure
+    secrets = {
+        request_in(message).order.attempt.blinders[0].secret_id
         for message in grid.sent
         if step_of(message)[0] == "train"
     }
-    assert len(epochs) == 2
+    assert len(secrets) == 2
     assert_same(toy.calls[-1].received, INITIAL)
     assert_same(result.arrays, toy.mean(2))
 
@@ -193,7 +192,7 @@ def test_two_nodes_that_share_a_folder_are_told(tmp_path, caplog):
     shared = {"ppfl-home": str(tmp_path / "shared")}
     toy = Toy()
     with (
-        MemoryGrid(toy.app, [shared, {}, shared, {}]) as grid,
+        MemoryGrid(toy.app, [shared, {}, shared]) as grid,
         pytest.raises(TrainingError, match="share a folder"),
     ):
         train(grid)

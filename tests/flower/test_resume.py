@@ -45,12 +45,15 @@ def uninterrupted(rounds):
         (("train", 2), [2, 3]),
         (("unblind-train", 2), [2, 3]),
         (("evaluate", 2), [3]),
-        (("save", None), []),
+        (("end", None), []),
     ],
     ids=str,
 )
 def test_a_crash_loses_at_most_the_round_in_hand(step, redone, reveal, caplog):
     crash(Toy(), step, reveal=reveal)
+    assert [entry.number for entry in journal().rounds if entry.cohort] == [1, 2, 3][
+        : 3 - len(redone)
+    ]
     assert f'resume="{journal().training_id}"' in caplog.text
     toy = Toy()
     with MemoryGrid(toy.app) as grid:
@@ -80,7 +83,7 @@ def test_a_finished_training_goes_on_by_its_id_with_new_nodes_and_either_cipher(
 
 def test_without_resume_and_after_a_finished_training_a_run_starts_afresh(caplog):
     crash(Toy())
-    hint = f'To finish the last training instead, pass resume="{journal().training_id}"'
+    hint = f'To finish the last training, pass resume="{journal().training_id}"'
     for resume in (False, True):
         toy = Toy()
         with MemoryGrid(toy.app) as grid:
@@ -135,9 +138,26 @@ def test_a_checkpoint_that_does_not_fit_is_refused():
             train(grid, resume=training, initial={"w": np.zeros(3)})
         for body in storage.server_folder().rglob("*.body"):
             body.write_bytes(body.read_bytes()[::-1])
-        with pytest.raises(StorageError, match="damaged"):
+        with pytest.raises(StorageError, match=r"\.body is damaged"):
             train(grid, resume=training)
     assert grid.sent == []
+
+
+def test_a_cut_checkpoint_blocks_only_its_own_training():
+    manifests = []
+    for _ in range(2):
+        crash(Toy())
+        folder = storage.server_folder() / "trainings" / journal().training_id
+        manifests.append(folder / "checkpoint.json")
+    manifests[0].write_bytes(manifests[0].read_bytes()[:100])
+    toy = Toy()
+    with MemoryGrid(toy.app) as grid:
+        train(grid, rounds=2, reveal="never", resume=True)
+        assert {call.round for call in toy.calls} == {2}
+        manifests[1].write_bytes(b"")
+        with pytest.raises(StorageError, match=f"{manifests[1]} is damaged"):
+            train(grid, resume=True)
+        train(grid, rounds=1, resume=True, initial={"another app's": np.zeros(3)})
 
 
 def test_two_runs_cannot_work_on_one_training():

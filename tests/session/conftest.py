@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 
 import pytest
 
+from flower_ppfl.core.ciphers.paillier import encryption
 from flower_ppfl.core.ciphers.paillier.keys import PrivateKey, generate_key
 from flower_ppfl.core.ciphers.streams import digest
 from flower_ppfl.core.protocol import identity, wire
@@ -29,7 +30,13 @@ class ExchangeKey:
         return sealed[32:]
 
 
+def encryptor(key, count, make=cache(encryption.Encryptor)):  # noqa: B008
+    """Keep the table of powers, and so make a large one."""
+    return make(key, 10**4)
+
+
 _QUICKER = [
+    (encryption, "Encryptor", encryptor),
     (grants, "seal", seal),
     (grants, "ExchangeKey", ExchangeKey),
     (key_holder, "generate_key", cache(generate_key)),

@@ -47,10 +47,8 @@ def churn(rounds, seed, *, anyone_may_finish=False):
     """Return the share of finished training that entered the model, and the rounds lost."""
 
     def may_finish(node):
-        return anyone_may_finish or node.identity in {p.identity for p in enrolment().blinders}
-
-    def enrolment():
-        return server.session.enrolment
+        blinders = {peer.identity for peer in server.session.enrolment.blinders}
+        return anyone_may_finish or node.identity in blinders
 
     def each_round(number):
         if number <= rounds:
@@ -60,7 +58,8 @@ def churn(rounds, seed, *, anyone_may_finish=False):
             network.before.clear()
 
     network = Churning(seed, may_finish)
-    server = Server(network, "never", sample=20, each_round=each_round).succeeds(rounds + 1)
+    server = Server(network, "never", sample=20, each_round=each_round)
+    server.succeeds(rounds + 1)
     calls = [c for c in network.calls if c.phase is m.Phase.TRAIN and c.round <= rounds]
     assert len(calls) == len({(call.node, call.round) for call in calls})
     used = sum(len(cohort) for number, cohort in server.cohorts.items() if number <= rounds)

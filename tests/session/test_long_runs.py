@@ -120,7 +120,7 @@ TROUBLES = {
     "stuck": (lambda node: setattr(node, "seconds", 10**6), "not answer in time", 0),
     "app": (lambda node: setattr(node, "broken", True), "ClientApp failed", 0),
     "lanes": (lambda node: setattr(node, "tamper", ask_for_room), "asks for lanes", 0),
-    "weight": (grow_heavier, "changed its weight", 0),
+    "weight": (grow_heavier, "malformed", 0),
     "rejects": (lambda node: setattr(node, "tamper", reject_models), "failed its check", 0),
 }
 

@@ -5,6 +5,7 @@ so a crash at any point leaves a whole checkpoint.
 """
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from flower_ppfl.core.protocol.server.training import (
     Verdict,
 )
 from flower_ppfl.errors import ConfigError, MalformedError, StorageError
+from flower_ppfl.logs import logger
 
 _VERSION = 2
 MANIFEST = "checkpoint.json"
@@ -63,8 +65,6 @@ class CheckpointStore:
         folder = self._folder or self._hold(key.id)
         while self._unwritten:
             self.put(*self._unwritten.popitem())
-        # It tells whose training this is even if the manifest is damaged.
-        (folder / _app_marker(self._app)).touch(0o600)
         fields = {
             "app": self._app,
             "stage": key.stage.value,
@@ -81,8 +81,11 @@ class CheckpointStore:
             ],
         }
         storage.write_document(folder / MANIFEST, "checkpoint", _VERSION, fields)
-        for path in set(folder.glob("*.body")) - set(map(self._path, training.models)):
-            path.unlink()
+        with suppress(OSError):  # The checkpoint is whole without these steps.
+            # It tells whose training this is, and how recent, even if the manifest is damaged.
+            (folder / _app_marker(self._app)).touch(0o600)
+            for path in set(folder.glob("*.body")) - set(map(self._path, training.models)):
+                path.unlink()
 
     def load(self, training_id: str) -> Training:
         path = self._hold(training_id) / MANIFEST
@@ -109,11 +112,14 @@ class CheckpointStore:
             models = [model for model in dict.fromkeys(training.models) if model.header]
         except (KeyError, TypeError, ValueError, AttributeError, MalformedError):
             raise storage.damaged(path, "checkpoint") from None
+        sizes = []
         for model in models:
             try:
-                model.require_intact(self.body(model))
+                model.require_intact(body := self.body(model))
+                sizes.append(len(body))
             except (MalformedError, FileNotFoundError):
                 raise storage.damaged(self._path(model), "checkpoint") from None
+        storage.require_room(path.parent, max(sizes))
         return training
 
     def _hold(self, training_id: str) -> Path:
@@ -136,6 +142,9 @@ def lock_training(folder: Path) -> FileLock:
         raise StorageError(
             f"Another run is working on training {folder.name}. Stop it, or wait for it."
         ) from None
+    except OSError:
+        storage.require_room(folder)  # It names the cause and the remedy.
+        raise
     return lock
 
 
@@ -159,16 +168,26 @@ def find_training(server_folder: Path, resume: bool | str, app: str) -> str | No
             )
         return resume
     paths = trainings.glob(f"*/{MANIFEST}") if resume else ()
-    for path in sorted(paths, key=lambda path: path.stat().st_mtime_ns, reverse=True):
+    for path in sorted(paths, key=_last_saved, reverse=True):
         markers = [marker.name for marker in path.parent.glob("*.app")]
         if markers and _app_marker(app) not in markers:
             continue
-        manifest = read_manifest(path)
+        try:
+            manifest = read_manifest(path)
+        except StorageError as error:
+            if markers:
+                raise
+            logger.warning("Passing over a training of an unknown app. %s", error)
+            continue
         newest = manifest.get("candidate") or manifest.get("good") or {}
         # A training without a round has nothing to go on from.
         if manifest.get("app") == app and newest.get("round") != 0:
             return path.parent.name if manifest.get("stage") == Stage.OPEN.value else None
     return None
+
+
+def _last_saved(manifest: Path) -> int:
+    return next(manifest.parent.glob("*.app"), manifest).stat().st_mtime_ns
 
 
 def _app_marker(app: str) -> str:

@@ -5,12 +5,15 @@ which replace any earlier entry of the same number.
 """
 
 import json
+import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from flower_ppfl.core import storage
 from flower_ppfl.core.protocol.server.link import Step as Step
+from flower_ppfl.errors import StorageError
 
 _VERSION = 2
 _IDLE_DRAFT_SECONDS = 600
@@ -62,11 +65,19 @@ class JournalFile:
         self._path = server_folder / "runs" / name
         storage.sweep(self._path.parent, "", _IDLE_DRAFT_SECONDS)
         with storage.atomic_file(self._path) as file:
-            file.write(storage.document_line("journal", _VERSION, {"run": asdict(journal)}))
+            first = storage.document_line("journal", _VERSION, {"run": asdict(journal)})
+            self._size = file.write(first)
 
     def append(self, entries: Iterable[RoundEntry], status: str = "running") -> None:
         line = {"rounds": [asdict(entry) for entry in entries], "status": status}
-        storage.append(self._path, json.dumps(line).encode() + b"\n")
+        data = json.dumps(line).encode() + b"\n"
+        try:
+            storage.append(self._path, data)
+        except StorageError:
+            with suppress(OSError):  # Or the next line would join half of this one.
+                os.truncate(self._path, self._size)
+            raise
+        self._size += len(data)
 
 
 def load_journals(server_folder: Path) -> list[Journal]:

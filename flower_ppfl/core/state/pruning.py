@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from flower_ppfl.core.state import models
 from flower_ppfl.core.state.checkpoint import MANIFEST, lock_training, read_manifest
 from flower_ppfl.core.state.node import KEY_FILE
 from flower_ppfl.core.state.table import open_table
+from flower_ppfl.errors import StorageError
 
 
 @dataclass
@@ -43,15 +45,18 @@ class StoredTraining:
         return next((path for path in paths if path.exists()), None)
 
     def remove(self) -> None:
-        # The checkpoint goes last, so that an interrupted removal still counts as finished.
-        lock = lock_training(self.checkpoint) if self.checkpoint else None
-        try:
+        with ExitStack() as stack:
+            if self.checkpoint:
+                stack.callback(lock_training(self.checkpoint).release)
+            if not self.is_finished:
+                raise StorageError(f"Training {self.id} has been resumed. Run the command again.")
+            # What marks it as finished goes last, so that an interrupted removal can be repeated.
             for folder in self.key_folders:
                 with storage.locked(folder.parent):
+                    (folder / models.FILE_NAME).unlink(missing_ok=True)
                     shutil.rmtree(folder)
-        finally:
-            if lock:
-                lock.release()
+            for body in self.checkpoint.glob("*.body") if self.checkpoint else ():
+                body.unlink()
         if self.checkpoint:
             shutil.rmtree(self.checkpoint)
 
