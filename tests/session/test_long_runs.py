@@ -1,6 +1,7 @@
 """A run ends honestly, and no single node stops the others without being named."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -10,7 +11,7 @@ from flower_ppfl.core.protocol.node.policy import Policy
 from flower_ppfl.core.protocol.server.training import Stage
 from flower_ppfl.errors import TrainingError
 from tests.session.network import Network, Server, assert_close, set_policy
-from tests.session.nodes import Folder
+from tests.session.nodes import Folder, flip_a_bit
 
 REVEALS = ["never", "final", "every-round"]
 
@@ -208,6 +209,20 @@ def test_a_node_does_not_train_for_an_order_that_has_expired():
     server = Server(network).succeeds(2)
     assert [call.round for call in network.calls if call.node is late] == [2]
     assert server.cohorts[2] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_a_round_waits_for_nodes_that_restart_and_they_still_judge_the_model(spoiled):
+    def outage():
+        for node in network.nodes:
+            node.stop()
+            node.tamper = None
+            network.after(30, partial(node.start, new_id=True))
+
+    network = Network(3)
+    network.nodes[2].tamper = flip_a_bit if spoiled else None
+    network.before["train", 2] = outage
+    assert list(Server(network).succeeds(2).cohorts) == ([2] if spoiled else [1, 2])
 
 
 def test_a_node_that_restarts_while_its_old_id_lingers_is_taken_back():

@@ -187,7 +187,7 @@ def resume(server, rounds):
     network.calm_down()
     keys = [table for node in network.nodes for table in node.folder.keys.values()]
     if training.key and not any("private-key" in table for table in keys):
-        with pytest.raises(TrainingError, match="key.sqlite"):
+        with pytest.raises(TrainingError, match="holds the model key"):
             server.play(rounds)
         return
     # The last round may be a spoiled one that nobody has judged yet.

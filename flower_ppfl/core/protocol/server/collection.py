@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from flower_ppfl.core.ciphers.layout import Layout
@@ -31,6 +32,8 @@ from flower_ppfl.logs import logger
 # How many times our patience the steps after the uploads may take, retries and all.
 _PATIENCE_UNTIL_DEADLINE = 16
 _NO_ARRAYS = Layout(())
+# A node that has failed for one of these may well do the work if it is asked again.
+_PASSING = (Fault.OFFLINE, Fault.GARBLED, m.Reason.NO_KEY, m.Reason.NO_SECRETS, m.Reason.TOO_LATE)
 
 
 class PhaseFailed(PpflError):
@@ -93,6 +96,7 @@ class Collection:
         self._intake: Intake
         self._liveness: Liveness
         self._grants: dict[Peer, tuple[m.Signed, ...]] = {}
+        self._recalled: set[Peer] = set()
         self._lost_a_blinder = False
 
     @property
@@ -165,8 +169,8 @@ class Collection:
         self._trip = self._dispatch(peers, self.job.timeout * (1 + behind))
         self._liveness = Liveness(enrolment, attempt, self._grants)
 
-    def wait(self, *, resend_model: bool = True) -> None:
-        """Add the uploads as they come."""
+    def wait(self, *, retry: bool = True) -> None:
+        """Add the uploads as they come. With ``retry``, ask again where that may help."""
         transport = self._link.transport
         end, trip, self._trip = transport.now() + self.job.timeout, self._trip, None
         if trip is None:
@@ -175,13 +179,15 @@ class Collection:
         lacking = [peer for peer, why in failures.items() if why.cause is m.Reason.NO_MODEL]
         for peer in lacking:
             del failures[peer]
-        if lacking and resend_model:
+        if lacking and retry:
             timeout = max(end - transport.now(), self._directory.patience)
             failures |= self._gather(self._dispatch(lacking, timeout), timeout)
         self._drop(failures)
         if self.phase is m.Phase.TRAIN:
             for peer, weight in self._intake.weights.items():
                 peer.weight = weight
+        if retry and self.phase is not m.Phase.EVALUATE and not self.rejections:
+            self._recall()
 
     def complete(self) -> None:
         """Have the updates sent again until they can be unblinded, or else set `problem`.
@@ -272,6 +278,19 @@ class Collection:
             if failure.cause not in REJECTIONS:
                 self._link.note_failure(peer, self.phase, failure)
 
+    def _recall(self) -> None:
+        """Rather than fail for too few updates, wait for the nodes that are only restarting."""
+        missing = self._needed - len(self._intake.present)
+        absent = [peer for peer, why in self.dropped.items() if why.cause in _PASSING]
+        absent = [peer for peer in absent if peer not in self._recalled]
+        if not 0 < missing <= len(absent):
+            return
+        self._recalled.update(absent)
+        if self._directory.wait_until(lambda: sum(p.ready for p in absent) >= missing, absent):
+            self._mend_blinders()
+            with suppress(PhaseFailed):
+                self._send_again("too few had been there", [p for p in absent if p.ready])
+
     def _mend(self) -> str | None:
         """Return why another attempt is needed, if one is."""
         self._require_enough()
@@ -279,7 +298,7 @@ class Collection:
         reasons = [self._mend_lanes(), self._mend_cohort(), self._mend_blinders()]
         return next(filter(None, reasons), None)
 
-    def _send_again(self, reason: str) -> None:
+    def _send_again(self, reason: str, recalled: Sequence[Peer] = ()) -> None:
         if len(self.attempts) == m.MAX_ATTEMPTS:
             raise PhaseFailed(f"{reason}, in {m.MAX_ATTEMPTS} attempts")
         if self._liveness.keeps_one_of_each(self.attempts):
@@ -287,15 +306,21 @@ class Collection:
         if any(set(self.enrolment.blinder_ids).isdisjoint(a.blinders) for a in self.attempts):
             raise PhaseFailed("all its blinders, or their secrets, were lost")
         logger.info("The nodes send their updates again, as %s.", reason)
-        self.send(self._intake.present)
+        for peer in recalled:
+            del self.dropped[peer]
+        self.send([*self._intake.present, *recalled])
         self.wait()
 
+    @property
+    def _needed(self) -> int:
+        return len(self.job.tasks) if self.phase is m.Phase.SUM else self._link.terms.min_cohort
+
     def _require_enough(self) -> None:
-        present, min_cohort = len(self._intake.present), self._link.terms.min_cohort
-        if self.phase is m.Phase.SUM and present < len(self.job.tasks):
-            raise PhaseFailed(f"only {present} of {len(self.job.tasks)} nodes contributed")
-        if present < min_cohort:
-            raise PhaseFailed(f"only {present} nodes contributed, and min_cohort is {min_cohort}")
+        if (present := len(self._intake.present)) >= self._needed:
+            return
+        if self.phase is m.Phase.SUM:
+            raise PhaseFailed(f"only {present} of {self._needed} nodes contributed")
+        raise PhaseFailed(f"only {present} nodes contributed, and min_cohort is {self._needed}")
 
     def _mend_lanes(self) -> str | None:
         intake = self._intake

@@ -11,6 +11,7 @@ from flower_ppfl.logs import logger
 
 _TWIN_PROBE_SECONDS = 30
 _SHORTEST_PROBE_SECONDS = 10
+_RETRY_SECONDS = 2
 
 
 def short_name(identity: bytes) -> str:
@@ -87,6 +88,17 @@ class Directory:
                 peer = self._by_node_id.get(caller.node_id)
                 if peer and isinstance(failure := answers[caller], Failure):
                     self._note_unreachable(peer, failure)
+
+    def wait_until(self, done: Callable[[], bool], awaited: Collection[Peer]) -> bool:
+        """Keep greeting these nodes until they are enough, or patience runs out."""
+        transport = self.link.transport
+        deadline = transport.now() + self.patience
+        while not done():
+            if all(peer.ready for peer in awaited) or transport.now() > deadline:
+                return False
+            transport.sleep(_RETRY_SECONDS)
+            self.refresh(awaited=awaited)
+        return True
 
     def send_probe(self, peers: Iterable[Peer]) -> Trip:
         return self.link.send("greet", {peer: self._greeting for peer in peers if peer.ready})

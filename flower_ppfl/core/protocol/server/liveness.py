@@ -14,7 +14,6 @@ from flower_ppfl.core.protocol.server.standing import Fault
 
 # After so long, a trip adds little to the round, and a blinder's last word proves little.
 _STALE_SECONDS = 60
-_RETRY_SECONDS = 5
 
 
 class Liveness:
@@ -47,6 +46,7 @@ class Liveness:
         """Tell whether all can answer. If not, the enrolment has a set of blinders that can."""
         directory = self._directory
         self._receive(self._probe)
+        self._probe = directory.send_probe([])
         directory.look()
         recently = self._transport.now() - _STALE_SECONDS
         doubtful = [p for p in self.blinders if doubt_all or self._heard.get(p, 0) < recently]
@@ -60,14 +60,10 @@ class Liveness:
 
     def keeps_one_of_each(self, attempts: Sequence[m.Attempt]) -> bool:
         """Wait for a live blinder of each attempt, without which no node sends again."""
-        deadline = self._transport.now() + self._directory.patience
-        while any(set(self.live.values()).isdisjoint(a.blinders) for a in attempts):
-            absent = [peer for peer in self.blinders if not peer.ready]
-            if not absent or self._transport.now() > deadline:
-                return False
-            self._transport.sleep(_RETRY_SECONDS)
-            self._directory.refresh(awaited=absent)
-        return True
+        return self._directory.wait_until(
+            lambda: not any(set(self.live.values()).isdisjoint(a.blinders) for a in attempts),
+            self.blinders,
+        )
 
     def _receive(self, probe: Trip) -> None:
         for peer, failure in self._directory.receive_probe(probe, self._directory.patience).items():

@@ -139,7 +139,7 @@ class Session:
             self._verdicts.judge(evaluation)
         collection = self._send(job, m.Phase.TRAIN)
         if evaluation and not self._verdicts.judge(evaluation):
-            collection.wait(resend_model=False)
+            collection.wait(retry=False)
             collection = self._send(job, m.Phase.TRAIN)
         if not self._verdicts.judge(collection):
             collection = self._send(job, m.Phase.TRAIN)
