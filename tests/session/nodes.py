@@ -105,6 +105,7 @@ class Node:
     tamper: object = None
     """A function from a result and its bodies to what the node signs instead."""
     population: int | None = None
+    large_state: bool = False
 
     def __post_init__(self):
         self.weight = self.weight or 10 + self.number % 7

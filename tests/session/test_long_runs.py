@@ -65,6 +65,16 @@ def test_a_deferred_evaluation_shares_the_next_rounds_trip_to_the_blinders():
         assert collection.totals["loss"].value == pytest.approx((5 + 16.5 + 30 + 45.5) / 46)
 
 
+@pytest.mark.parametrize("large_state", [False, True])
+def test_work_is_not_queued_behind_the_evaluation_of_a_node_with_a_large_state(large_state):
+    network, times = Network(3), []
+    network.nodes[1].large_state = large_state
+    for step in ("evaluate", 1), ("train", 2):
+        network.before[step] = lambda: times.append(network.time)
+    Server(network, evaluate="deferred").succeeds(2)
+    assert (times[1] - times[0] >= network.nodes[1].seconds) == large_state
+
+
 def refuse_questions(result, bodies):
     if isinstance(result, m.Unblinded):
         return m.Unblinded((m.Refusal(m.Reason.INTERNAL),) * len(result.answers), None), {}
@@ -138,6 +148,8 @@ def test_one_troubled_node_is_left_out_by_name(trouble, when, number, caplog):
     assert server.cohorts[4] == sorted({0, 1, 2, 3, 4} - {number})
     [listed] = [line for line in caplog.messages if line.startswith("Left out to the end")]
     assert f" n{number} " in listed or f" node {network.nodes[number].id}:" in listed
+    warnings = [line for line in caplog.messages if line.startswith("Leaving out")]
+    assert len(warnings) <= 4
     assert words in listed
 
 

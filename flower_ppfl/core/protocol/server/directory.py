@@ -48,6 +48,11 @@ class Directory:
         sizes = {peer.hello.population for peer in self._by_identity.values()}
         return sizes.pop() if len(sizes) == 1 else None
 
+    @property
+    def messages_may_queue(self) -> bool:
+        """Flower loses a node's state between queued messages in a simulation, or if it is large."""
+        return not (self.population or any(p.large_state for p in self._by_identity.values()))
+
     def find(self, identity: bytes) -> Peer | None:
         return self._by_identity.get(identity)
 
@@ -126,6 +131,11 @@ class Directory:
         }
 
     def _note_unreachable(self, peer: Peer, failure: Failure) -> None:
+        if failure.signer and not peer.greeting:
+            name = self._name_of(failure.signer)
+            # A node that cannot read its folder signs with a throwaway identity.
+            if failure.cause is not m.Reason.STORAGE or name != short_name(failure.signer):
+                peer.name = name
         if failure.cause is Fault.APP_ERROR and not self._by_identity:
             # The app may only lack a handler for our message type. If not, an error will say so.
             peer.standing.failed("greet", failure, self.link.round, vital=True)

@@ -1,5 +1,6 @@
 """The end of a session, however it came about."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ from flower_ppfl.errors import TrainingError
 from flower_ppfl.logs import logger
 
 _LAST_REPLY_SECONDS = 30
+_NAMED = 10
 
 
 def end_session(enrolment: Enrolment, involved: Collection[Peer], *, wait: bool) -> None:
@@ -25,5 +27,9 @@ def end_session(enrolment: Enrolment, involved: Collection[Peer], *, wait: bool)
     trip = link.send("end", dict.fromkeys(peers, Dispatch(m.End(None))))
     if wait:
         list(link.receive(trip, min(directory.patience, _LAST_REPLY_SECONDS), rolling=True))
+    by_failure = defaultdict(list)
     for peer, failure in (absent | enrolment.left_out).items():
-        logger.warning("Left out to the end, %s: %s.", peer, failure)
+        by_failure[failure].append(str(peer))
+    for failure, names in by_failure.items():
+        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+        logger.warning("Left out to the end, %s%s: %s.", ", ".join(names[:_NAMED]), more, failure)

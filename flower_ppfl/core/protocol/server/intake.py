@@ -85,7 +85,7 @@ class Intake:
             if stated != (total.encoding.id, total.cipher.blinded_count):
                 raise MalformedError("its ticket is for another encoding")
             total.running.add(body)
-        self.uploads[peer] = upload
+        self.uploads[peer], peer.large_state = upload, upload.large_state
 
     def _sum_for(self, frame: bytes, size: int) -> Sum:
         if frame not in self._sums:

@@ -157,9 +157,7 @@ class Link:
     def note_failure(self, peer: Peer, step: str, failure: Failure, *, vital: bool = False) -> None:
         """Apply a failure to the node's standing, and say what follows."""
         standing = peer.standing
-        repeated = standing.failure == failure and standing.state is not State.READY
-        standing.failed(step, failure, self.round, vital=vital)
-        if not repeated:
+        if standing.failed(step, failure, self.round, vital=vital):
             how_long = {State.BARRED: "for the rest of the run", State.BACKED_OFF: "for now"}
             logger.warning(
                 "Leaving out %s %s: %s.",
@@ -181,7 +179,7 @@ def _read(asked: _Asked, packet: m.Packet) -> Received[Any] | Failure:
             unreadable = result == m.Refusal(m.Reason.STORAGE)
             return Failure(m.Reason.STORAGE if unreadable else Fault.OTHER_IDENTITY)
         if isinstance(result, m.Refusal):
-            return Failure(result.reason, culprits=result.culprits)
+            return Failure(result.reason, culprits=result.culprits, signer=signed.signer)
         if not isinstance(result, asked.expected) or reply.bodies != bodies_digest(packet.bodies):
             raise MalformedError("it is of the wrong kind, or its body is damaged")
         if isinstance(result, m.Hello):

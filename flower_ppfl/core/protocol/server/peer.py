@@ -36,6 +36,8 @@ class Peer:
     """How far its clock is ahead of ours, at most."""
     weight: float | None = None
     """The last one that it trained with."""
+    large_state: bool = False
+    """Whether its app keeps so much that Flower may lose it when messages queue up."""
 
     @property
     def hello(self) -> m.Hello:

@@ -134,8 +134,7 @@ class Session:
         """Collect a cohort's updates. The caller may set a problem before it is unblinded."""
         self.accept()
         self.link.round, evaluation = job.round, self._deferred
-        # Two messages to a simulated node run at once, and one would lose its state.
-        if evaluation and self.directory.population:
+        if evaluation and not self.directory.messages_may_queue:
             self._verdicts.judge(evaluation)
         collection = self._send(job, m.Phase.TRAIN)
         if evaluation and not self._verdicts.judge(evaluation):

@@ -46,6 +46,7 @@ class Failure:
     cause: Reason | Fault
     detail: str = ""
     culprits: tuple[bytes, ...] = ()
+    signer: bytes | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         text = f"{self.cause.value} ({self.detail})" if self.detail else self.cause.value
@@ -109,6 +110,7 @@ class Standing:
     """How often it has stopped being ready. Blinders are chosen by this."""
     _until: int = 0
     _in_a_row: Counter[str] = field(default_factory=Counter)
+    _last: dict[str, tuple[Failure, State]] = field(default_factory=dict)
 
     def is_due(self, server_round: int, *, needed: bool) -> bool:
         """Tell whether to greet it now."""
@@ -129,6 +131,7 @@ class Standing:
 
     def succeeded(self, step: str) -> None:
         del self._in_a_row[step]
+        self._last.pop(step, None)
 
     def disappeared(self) -> None:
         if self.state is State.READY:
@@ -136,10 +139,13 @@ class Standing:
 
     def failed(
         self, step: str, failure: Failure, server_round: int, *, vital: bool = False
-    ) -> None:
-        """A ``vital`` step is one that others wait for, so failing it costs at least a back-off."""
+    ) -> bool:
+        """Return whether this is news, and not the step's last failure over again.
+
+        A ``vital`` step is one that others wait for, so failing it costs at least a back-off.
+        """
         if self.state is State.BARRED:
-            return
+            return False
         self.failure = failure
         self._in_a_row[step] += 1
         then, count = consequence(failure), self._in_a_row[step]
@@ -150,6 +156,8 @@ class Standing:
             self._move(State.BACKED_OFF)
         elif then is Consequence.GREET_AGAIN:
             self.disappeared()
+        last, self._last[step] = self._last.get(step), (failure, self.state)
+        return last != self._last[step]
 
     def _move(self, state: State) -> None:
         if self.state is not State.BARRED:
