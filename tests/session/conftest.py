@@ -9,11 +9,12 @@ from functools import cache, lru_cache
 import pytest
 
 from flower_ppfl.core.ciphers.paillier import encryption
-from flower_ppfl.core.ciphers.paillier.keys import PrivateKey, generate_key
+from flower_ppfl.core.ciphers.paillier.keys import PrivateKey
 from flower_ppfl.core.ciphers.streams import digest
 from flower_ppfl.core.protocol import identity, wire
 from flower_ppfl.core.protocol.node import grants, key_holder
 from flower_ppfl.errors import VerificationError
+from tests.session.nodes import KEYS
 
 
 def seal(public, label, plaintext):
@@ -39,7 +40,7 @@ _QUICKER = [
     (encryption, "Encryptor", encryptor),
     (grants, "seal", seal),
     (grants, "ExchangeKey", ExchangeKey),
-    (key_holder, "generate_key", cache(generate_key)),
+    (key_holder, "generate_key", KEYS.take),
     (PrivateKey, "from_bytes", cache(PrivateKey.from_bytes)),
     (identity, "verify", lru_cache(4096)(identity.verify)),
     (wire, "decode", lru_cache(4096)(wire.decode)),

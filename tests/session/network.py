@@ -14,7 +14,7 @@ from flower_ppfl.core.protocol.server.collection import Job, Task
 from flower_ppfl.core.protocol.server.session import Session, Settings
 from flower_ppfl.core.protocol.server.standing import Failure, Fault, State
 from flower_ppfl.core.protocol.server.training import MemoryStore, Training
-from tests.session.nodes import INITIAL, Node
+from tests.session.nodes import INITIAL, KEYS, Node
 
 LATENCY = 1
 _LONGEST_RUN = 10**7
@@ -37,6 +37,7 @@ class Network:
     """Like a SuperNode, each node takes its messages one after the other."""
 
     def __init__(self, size):
+        KEYS.taken = 0
         self.time = self._began = 1.8e9
         self._counter, self._events, self._arrived = itertools.count(1000), [], {}
         self.nodes = [Node(number, self) for number in range(size)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from flower_ppfl.core.ciphers.paillier.keys import generate_key
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import wire
 from flower_ppfl.core.protocol.identity import Identity, verified
@@ -16,6 +17,22 @@ from flower_ppfl.core.protocol.outcome import Outcome
 from flower_ppfl.errors import StorageError
 
 INITIAL = {"w": np.array([0.5, -0.25, 2.0])}
+
+
+class KeyPool:
+    """Every network gets the same keys, in the same order."""
+
+    def __init__(self):
+        self._keys, self.taken = [], 0
+
+    def take(self, bits):
+        if self.taken == len(self._keys):
+            self._keys.append(generate_key(bits))
+        self.taken += 1
+        return self._keys[self.taken - 1]
+
+
+KEYS = KeyPool()
 
 
 class Folder:

@@ -195,7 +195,8 @@ def resume(server, rounds):
     try:
         server.succeeds(rounds)
     except TrainingError:
-        assert unjudged
+        if not unjudged:
+            raise
         assert "spoiled" in server.failed[rounds] or "poisoned" in server.failed[rounds]
         server.succeeds(rounds)
 

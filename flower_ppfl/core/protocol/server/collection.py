@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.core.ciphers.sizing import Width, weights_fit
@@ -102,6 +102,11 @@ class Collection:
     @property
     def attempt(self) -> m.Attempt:
         return self.attempts[-1]
+
+    @property
+    def readdressed(self) -> Job:
+        """The job under the nodes' present ids, which a restart may have changed."""
+        return replace(self.job, tasks={peer.node_id: task for peer, task in self.tasks.items()})
 
     @property
     def blinders(self) -> list[Peer]:

@@ -50,7 +50,7 @@ class Directory:
 
     @property
     def messages_may_queue(self) -> bool:
-        """Flower loses a node's state between queued messages in a simulation, or if it is large."""
+        """Between queued messages, Flower loses a node's state if it is simulated or large."""
         return not (self.population or any(p.large_state for p in self._by_identity.values()))
 
     def find(self, identity: bytes) -> Peer | None:

@@ -139,9 +139,9 @@ class Session:
         collection = self._send(job, m.Phase.TRAIN)
         if evaluation and not self._verdicts.judge(evaluation):
             collection.wait(retry=False)
-            collection = self._send(job, m.Phase.TRAIN)
+            collection = self._send(collection.readdressed, m.Phase.TRAIN)
         if not self._verdicts.judge(collection):
-            collection = self._send(job, m.Phase.TRAIN)
+            collection = self._send(collection.readdressed, m.Phase.TRAIN)
             self._verdicts.judge(collection)
         # Training comes last, so that its blinders are checked just before they are asked.
         if evaluation:
