@@ -271,7 +271,7 @@ class Seam:
         for message in messages:
             records = dict(message.content)
             name = _model_name(records_of(message.content, ArrayRecord), key)
-            model = records.pop(name, None) if name else ArrayRecord()
+            model: Any = records.pop(name) if name else ArrayRecord()
             if not models or not _same_model(model, models[0]):
                 models.append(model)
             carrier = copy.copy(message)

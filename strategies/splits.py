@@ -66,6 +66,9 @@ class Splits:
         for spread in _SPREADS:
             yield Split(moved(lambda mean, spread=spread: (mean + 1) * spread), spread)
 
+        for kind in (math.inf, -math.inf, math.nan):
+            yield from self._not_finite(kind)
+
     def at_thresholds(self, mentioned: Sequence[float]) -> Iterator[Split]:
         """Yield splits with a member on, between and beyond these numbers.
 
@@ -78,6 +81,14 @@ class Splits:
         for value in [*numbers, *between, beyond, -beyond]:
             columns = {name: self._pinned(node, name, value) for name in self._widths}
             yield Split(columns, abs(value))
+
+    def _not_finite(self, kind: float) -> Iterator[Split]:
+        """Use this wherever no finite total rules it out."""
+        columns = self.even()
+        for name, column in columns.items():
+            column[:, np.isnan(column[0].astype(float)) | (name not in self._totals)] = kind
+        if not all(np.isfinite(column.astype(float)).all() for column in columns.values()):
+            yield Split(columns)
 
     def _arbitrary(self, name: str) -> NDArray[Any]:
         return abs(self._noise(name)) * 10.0 ** self._generator.integers(0, 4)

@@ -124,7 +124,7 @@ def test_an_absent_node_means_that_nothing_is_unblinded():
 def test_a_sum_beyond_64_bits_is_an_error(record):
     with (
         MemoryGrid(querying(lambda _: {"r": record})) as grid,
-        pytest.raises(DataError, match="64 bits|int64"),
+        pytest.raises(DataError, match=r"64 bits|int64"),
     ):
         ask(grid)
 
