@@ -1,5 +1,6 @@
 """All that we rely on in Flower and that it does not export. A new Flower may break only this."""
 
+from contextlib import suppress
 from typing import Any
 
 # Values of its `ErrorCode`.
@@ -27,3 +28,15 @@ def content_hash(record: Any) -> str:
 
 def set_reply_to(reply: Any, message_id: str) -> None:
     vars(reply.metadata)["_reply_to_message_id"] = message_id
+
+
+def set_message_id(message: Any, message_id: str) -> None:
+    vars(message.metadata)["_message_id"] = message_id
+
+
+def enter_run(run_id: int) -> None:
+    """Newer releases make a message only in a process that knows its run."""
+    with suppress(ImportError):
+        from flwr.supercore.task_identity import TaskIdentity
+
+        TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = run_id, 1, 1

@@ -15,7 +15,8 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto.message_pb2 import Message as ProtoMessage
 from flwr.serverapp import Grid
-from flwr.supercore.task_identity import TaskIdentity
+
+from flower_ppfl.flower_internals import enter_run, set_message_id
 
 _ids = itertools.count(1000)
 
@@ -56,7 +57,7 @@ class MemoryGrid(Grid):
         self._replies = []
 
     def __enter__(self):
-        TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = self.run_id, 1, 1
+        enter_run(self.run_id)
         clock = SimpleNamespace(time=self.now, sleep=self._skip)
         self._patches = [
             mock.patch(f"flower_ppfl.{module}.time", clock)
@@ -111,7 +112,7 @@ class MemoryGrid(Grid):
     def push_messages(self, messages):
         assert isinstance(messages, list)
         for message in messages:
-            message.metadata.__dict__["_message_id"] = str(next(_ids))
+            set_message_id(message, str(next(_ids)))
             self.sent.append(message)
             wanted = message.metadata.dst_node_id
             node = next((node for node in self.nodes if node.online and node.id == wanted), None)
