@@ -3,8 +3,13 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 TEST_TOOLS := $(INSTALLED) contracts/node_modules
+# The oldest Flower that we support, and one in the middle. `make test` has the newest.
+FLOWERS ?= 1.23 1.30
+BASE_TESTS := tests/flower tests/state
+# Like pip, uv should trust the certificates that this machine trusts.
+export UV_SYSTEM_CERTS ?= 1
 
-.PHONY: demo experiments test test-long lint types
+.PHONY: demo experiments test test-long test-versions fuzz lint types ray-check
 
 demo: $(INSTALLED)
 	$(BIN)/flower-ppfl demo $(ARGS)
@@ -18,6 +23,15 @@ test: $(TEST_TOOLS)
 test-long: $(TEST_TOOLS)
 	$(BIN)/pytest -n 2 -m long $(ARGS)
 
+test-versions: $(FLOWERS:%=$(VENV)/flower-%/.installed)
+	for venv in $(^D); do \
+		$$venv/bin/pytest -n 2 --base-install $(or $(ARGS),$(BASE_TESTS)) || exit; \
+	done
+
+fuzz: $(INSTALLED)
+	$(BIN)/pip install --quiet --group fuzz
+	$(BIN)/python -m tests.protocol.fuzz_wire $(or $(ARGS),-max_total_time=300)
+
 lint: $(INSTALLED) types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,10 +42,37 @@ types: $(INSTALLED)
 	cp -Rp flower_ppfl "$$tree" && cp -Rp strategies clients "$$tree/flower_ppfl" && cd "$$tree" && \
 	$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache flower_ppfl
 
-$(INSTALLED): pyproject.toml constraints.txt
+# torch is pinned in CI, and where pip finds that very wheel without an index.
+$(INSTALLED): pyproject.toml constraints.txt | ray-check
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "pip>=25.1"
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[all]" --group dev
+	if [ -n "$$CI" ] || $(BIN)/pip install --dry-run --no-index --no-deps -r constraints.txt >/dev/null 2>&1; \
+	then pin="-c constraints.txt"; else pin=; fi; \
+	$(BIN)/pip install --quiet $$pin -e ".[all]" --group dev
+	touch $@
+
+# Where Ray has no wheel, Flower's extra either fails or silently leaves it out. The question is
+# asked in a scratch environment, so that $(VENV) can still be made with another Python.
+ray-check:
+ifeq ($(wildcard $(INSTALLED)),)
+	@scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && $(PYTHON) -m venv "$$scratch" && \
+	"$$scratch/bin/pip" install --dry-run --only-binary ray "flwr[simulation]>=1.42" | \
+	grep -q '^Would install.* ray-[0-9]' || { \
+		echo "Nothing was installed: pip found no Flower with Ray for $$($(PYTHON) -V) on $$(uname -sm)."; \
+		echo "The demo and the tests need Ray, which has wheels for Python 3.11 to 3.14 on Linux and"; \
+		echo "Apple silicon. Choose one as in: make demo PYTHON=python3.13"; \
+		echo "The library itself needs no Ray: pip install ."; \
+		exit 1; \
+	} >&2
+endif
+
+# A base install beside one Flower. The oldest also gets the lowest version that we allow of each
+# other dependency. uv comes with the newest Flower.
+$(VENV)/flower-1.23/.installed: RESOLUTION := --resolution lowest-direct
+$(VENV)/flower-%/.installed: pyproject.toml | $(INSTALLED)
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) $(RESOLUTION) -e . "flwr==$*.*"
+	$(BIN)/uv pip install --quiet --python $(@D) --group test
 	touch $@
 
 # The Solidity compiler, OpenZeppelin and Anvil.

@@ -3,6 +3,9 @@
 from contextlib import suppress
 from typing import Any
 
+from flwr.server.client_proxy import ClientProxy as ClientProxy
+from flwr.server.criterion import Criterion as Criterion
+
 # Values of its `ErrorCode`.
 MOD_FAILED_PRECONDITION = 6
 REACHED_NO_APP = (3, 4, 5)
@@ -14,6 +17,19 @@ MESSAGE_TTL_SECONDS = 43_200
 PARAMETERS_RECORD = "parameters"
 CONFIG_RECORD = "config"
 CURRENT_ROUND = "current_round"
+
+# The records in which the older API's instructions travel, and the key of a result's weight.
+LEGACY_FIT, LEGACY_FIT_CONFIG = "fitins.parameters", "fitins.config"
+LEGACY_EVALUATE, LEGACY_EVALUATE_CONFIG = "evaluateins.parameters", "evaluateins.config"
+LEGACY_WEIGHT = "num_examples"
+# How the names of the records begin that answer each instruction.
+LEGACY_REPLIES = {LEGACY_FIT: "fitres", LEGACY_EVALUATE: "evaluateres"}
+
+
+def legacy_result(records: Any, prefix: str) -> tuple[Any, Any, Any, Any]:
+    """Return the status, weight, loss and metrics in the records of an older API's reply."""
+    status, weight = records[f"{prefix}.status"], records[f"{prefix}.num_examples"][LEGACY_WEIGHT]
+    return status, weight, records.get(f"{prefix}.loss", {}), records[f"{prefix}.metrics"]
 
 
 def is_flowers(thing: Any) -> bool:

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,37 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--base-install", action="store_true", help="skip the tests that import an extra's package"
+    )
+
+
+def _skipped_for_an_extra(report, error, node):
+    """Only a test's own import excuses it: the product must not need an extra unasked."""
+    if isinstance(error, pytest.Collector.CollectError):
+        error = error.__cause__
+    if node.config.getoption("--base-install") and isinstance(error, ModuleNotFoundError):
+        importer = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        is_base = error.name.partition(".")[0] in ("flwr", "flower_ppfl", "tests")
+        if importer.is_relative_to(Path(__file__).parent) and not is_base:
+            report.outcome = "skipped"
+            report.longrepr = (str(node.path), 0, f"the base install has no {error.name}")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    raised = report.call.excinfo if report.failed else None
+    return _skipped_for_an_extra(report, raised and raised.value, collector)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    return _skipped_for_an_extra((yield), call.excinfo and call.excinfo.value, item)
 
 
 @pytest.fixture(autouse=True)

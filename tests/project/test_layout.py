@@ -6,50 +6,72 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
+from graphlib import TopologicalSorter
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-SOURCES = {"flower_ppfl": "", "strategies": "flower_ppfl/", "clients": "flower_ppfl/"}
+from tests.project.source import (
+    ROOT,
+    SOURCES,
+    imports,
+    imports_of,
+    installed_files,
+    modules,
+    syntax,
+)
 
-
-def installed_files():
-    """Map each source file's place in an installation to its place here."""
-    return {
-        prefix + path.relative_to(ROOT).as_posix(): path
-        for folder, prefix in SOURCES.items()
-        for path in (ROOT / folder).rglob("*")
-        if path.is_file() and "__pycache__" not in path.parts
-    }
-
-
-def imports_of(package):
-    for name, path in installed_files().items():
-        if re.fullmatch(rf"flower_ppfl/{package}(/.*)?\.py", name):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Import):
-                    yield from (alias.name for alias in node.names)
-                elif isinstance(node, ast.ImportFrom):
-                    yield from (f"{node.module}.{alias.name}" for alias in node.names)
+INPUT_AND_OUTPUT = {
+    *("storage", "state", "database", "filelock", "pathlib", "shutil", "tempfile", "sqlite3"),
+    *("socket", "http", "urllib", "requests", "subprocess"),
+}
 
 
 def test_imports_point_to_lower_layers():
-    table = re.findall(r"^\| (\d) \| (.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+    table = re.findall(r"^\| (\d) \| (`.*?) \|", section("Folders"), re.M)
     layers = {name: int(layer) for layer, cell in table for name in re.findall(r"\w+", cell)}
     packages = {name.split("/")[1].split(".")[0] for name in installed_files()}
     assert layers.keys() == packages - {"__init__", "__main__", "py"}
     layers["load_model"] = layers["flower_records"]
     for package, layer in layers.items():
-        used = {name.split(".")[1] for name in imports_of(package) if "flower_ppfl." in name}
+        used = {used.parts[1] for used in imports_of(package) if used.parts[0] == "flower_ppfl"}
         assert {name for name in used - {package} if layers[name] >= layer} == set(), package
 
 
-@pytest.mark.parametrize("package", ["core/ciphers", "core/protocol"])
-def test_the_core_has_no_flower_and_no_input_or_output(package):
-    used = {part for name in imports_of(package) for part in name.split(".")[:3]}
+def section(heading):
+    return (ROOT / "docs/architecture.md").read_text().split(f"## {heading}\n")[1].split("\n#")[0]
+
+
+def test_no_import_cycle():
+    def ours(path):
+        for used in imports(path):
+            whole = ".".join(used.parts)
+            if used.parts[0] == "flower_ppfl":
+                yield whole if whole in modules() else used.module
+
+    graph = {module: set(ours(path)) for module, path in modules().items()}
+    assert set(TopologicalSorter(graph).static_order()) == modules().keys()
+
+
+def test_the_core_has_no_flower_and_nothing_unsafe():
+    used = {part for used in imports_of("core") for part in used.parts[:2]}
     assert "numpy" in used
-    assert used.isdisjoint({"flwr", "storage", "pathlib", "socket", "sqlite3", "pickle", "random"})
+    assert used & {"flwr", "flower_internals", "torch", "web3", "pickle", "random"} == set()
+
+
+@pytest.mark.parametrize("package", ["core.ciphers", "core.protocol"])
+def test_the_ciphers_and_the_protocol_do_no_input_or_output(package):
+    assert {
+        part for used in imports_of(package) for part in used.parts[:3]
+    } & INPUT_AND_OUTPUT == set()
+    called = {
+        ast.unparse(node.func)
+        for module, path in modules().items()
+        if module.startswith(f"flower_ppfl.{package}")
+        for node in syntax(path)
+        if isinstance(node, ast.Call)
+    }
+    assert "len" in called
+    assert called & {"open", "os.open", "print", "input", "time.sleep", "time.time"} == set()
 
 
 def test_the_wheel_has_every_file_under_one_name(tmp_path):
