@@ -33,7 +33,8 @@ def test_imports_point_to_lower_layers():
     assert layers.keys() == packages - {"__init__", "__main__", "py"}
     layers["load_model"] = layers["flower_records"]
     for package, layer in layers.items():
-        used = {used.parts[1] for used in imports_of(package) if used.parts[0] == "flower_ppfl"}
+        ours = [used.parts for used in imports_of(package) if used.parts[0] == "flower_ppfl"]
+        used = {name for parts in ours for name in parts[1:2]}
         assert {name for name in used - {package} if layers[name] >= layer} == set(), package
 
 
