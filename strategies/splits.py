@@ -36,6 +36,8 @@ class Splits:
         self._count, self._totals = len(weights), totals
         self._shares = np.array(weights, float) / math.fsum(weights)
         self._generator = np.random.default_rng(0)  # No secret depends on it.
+        # It has every metric that a test may combine, and the others least to make up for.
+        self._probed = min(range(self._count), key=lambda i: (-len(members[i]), weights[i]))
         self._widths: dict[str, int] = {}
         for metric in itertools.chain(*members):
             self._widths[metric.name] = max(self._widths.get(metric.name, 1), metric.length or 1)
@@ -77,7 +79,7 @@ class Splits:
         numbers = sorted({*_USUAL_THRESHOLDS, *mentioned[:_MOST_THRESHOLDS]})
         beyond = 2 * max(map(abs, numbers))
         between = [(low + high) / 2 for low, high in itertools.pairwise(numbers)]
-        node = int(self._shares.argmin())  # The others have least to make up for.
+        node = self._probed
         for value in [*numbers, *between, beyond, -beyond]:
             columns = {name: self._pinned(node, name, value) for name in self._widths}
             yield Split(columns, abs(value))
@@ -91,7 +93,7 @@ class Splits:
             yield Split(columns)
 
     def _arbitrary(self, name: str) -> NDArray[Any]:
-        return abs(self._noise(name)) * 10.0 ** self._generator.integers(0, 4)
+        return np.abs(self._noise(name)) * 10.0 ** int(self._generator.integers(0, 4))
 
     def _noise(self, name: str) -> NDArray[Any]:
         return self._generator.uniform(-1, 1, (self._count, self._widths[name]))
