@@ -12,11 +12,9 @@ from flower_ppfl.core.protocol.node.policy import Refused
 from flower_ppfl.core.protocol.outcome import Arrays, Outcome
 from flower_ppfl.core.protocol.outline import pack_public, public_values
 from flower_ppfl.errors import DataError
+from flower_ppfl.flower_internals import LEGACY_REPLIES, LEGACY_WEIGHT, legacy_result
 from flower_ppfl.flower_records import (
-    LEGACY_EVALUATE,
-    LEGACY_FIT,
     LEGACY_METRIC,
-    LEGACY_WEIGHT,
     records_of,
     summed_name,
     view_arrays,
@@ -24,12 +22,11 @@ from flower_ppfl.flower_records import (
 from flower_ppfl.logs import logger
 
 ALWAYS_PUBLIC = "num-examples"
-_LEGACY_REPLIES = {LEGACY_FIT: "fitres", LEGACY_EVALUATE: "evaluateres"}
 
 
 def require_public_weight(order: Work, public: Collection[str]) -> None:
     """The server reads the weight, so it must not get to choose which metric that is."""
-    legacy = order.record_name in _LEGACY_REPLIES
+    legacy = order.record_name in LEGACY_REPLIES
     if order.weight_key not in ([LEGACY_WEIGHT] if legacy else [ALWAYS_PUBLIC, *public]):
         raise Refused(Reason.WEIGHT_KEY, f"add public=[{order.weight_key!r}]")
 
@@ -38,7 +35,7 @@ def read_reply(
     reply: Message, order: Work, array_names: Sequence[str], public: Collection[str]
 ) -> Outcome:
     content, training = _content(reply), order.attempt.phase is Phase.TRAIN
-    if prefix := _LEGACY_REPLIES.get(order.record_name):
+    if prefix := LEGACY_REPLIES.get(order.record_name):
         metrics, records = _legacy_metrics(content, prefix, public)
     else:
         metrics, records = _metrics(content, {*public} - {order.weight_key})
@@ -140,16 +137,14 @@ def _metrics(content: RecordDict, public: Collection[str]) -> tuple[dict[str, An
 def _legacy_metrics(
     content: RecordDict, prefix: str, public: Collection[str]
 ) -> tuple[dict[str, Any], list[Record]]:
-    records: Mapping[str, Any] = content
-    status = records[f"{prefix}.status"]
+    status, weight, loss, reported = legacy_result(content, prefix)
     if status["code"] != 0:
         raise Refused(Reason.APP_FAILED, str(status["message"]))
-    loss, reported = records.get(f"{prefix}.loss", {}), records[f"{prefix}.metrics"]
     outlines = [
         _outline("loss", RecordKind.METRICS, loss, public),
         _outline("metrics", RecordKind.CONFIG, reported, public),
     ]
-    metrics = {LEGACY_WEIGHT: records[f"{prefix}.num_examples"][LEGACY_WEIGHT]}
+    metrics = {LEGACY_WEIGHT: weight}
     metrics |= {key: loss[key] for key in outlines[0].hidden}
     for key in outlines[1].hidden:
         if isinstance(reported[key], int | float):

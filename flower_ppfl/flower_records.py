@@ -19,11 +19,7 @@ PACKET_RECORD = "flower-ppfl"
 _STYPE = "flower-ppfl.packet"
 NUMPY_STYPE = "numpy.ndarray"
 
-# Names in Flower's older API.
-LEGACY_FIT = "fitins.parameters"
-LEGACY_EVALUATE = "evaluateins.parameters"
-LEGACY_WEIGHT = "num_examples"
-# Keeps a metric that is called "loss" apart from the loss itself.
+# On Flower's older API, keeps a metric that is called "loss" apart from the loss itself.
 LEGACY_METRIC = "metrics."
 
 _Record = TypeVar("_Record")

@@ -8,13 +8,18 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.common import EvaluateRes, FitRes, Parameters
 from flwr.server import LegacyContext
-from flwr.server.client_proxy import ClientProxy
 
 from flower_ppfl.core.protocol.messages import Phase
 from flower_ppfl.core.protocol.server.collection import Task
 from flower_ppfl.errors import TrainingError
-from flower_ppfl.flower_internals import is_flowers
-from flower_ppfl.flower_records import LEGACY_EVALUATE, LEGACY_FIT
+from flower_ppfl.flower_internals import (
+    LEGACY_EVALUATE,
+    LEGACY_EVALUATE_CONFIG,
+    LEGACY_FIT,
+    LEGACY_FIT_CONFIG,
+    ClientProxy,
+    is_flowers,
+)
 from flower_ppfl.logs import logger
 from flower_ppfl.strategies import legacy_replies as replies
 from flower_ppfl.strategies.aggregation import Aggregation
@@ -29,8 +34,8 @@ from flower_ppfl.strategies.run import Run
 from flower_ppfl.strategies.tasks import task_of
 
 _STEPS = {
-    Phase.TRAIN: ("configure_fit", LEGACY_FIT, "fitins.config"),
-    Phase.EVALUATE: ("configure_evaluate", LEGACY_EVALUATE, "evaluateins.config"),
+    Phase.TRAIN: ("configure_fit", LEGACY_FIT, LEGACY_FIT_CONFIG),
+    Phase.EVALUATE: ("configure_evaluate", LEGACY_EVALUATE, LEGACY_EVALUATE_CONFIG),
 }
 _Results = list[tuple[ClientProxy, Any]]
 

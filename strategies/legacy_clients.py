@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from flwr.server import ClientManager
-from flwr.server.client_proxy import ClientProxy
-from flwr.server.criterion import Criterion
+
+from flower_ppfl.flower_internals import ClientProxy, Criterion
 
 Nodes = Callable[[int], list[int]]
 """Returns the training nodes, once there are at least so many."""

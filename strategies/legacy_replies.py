@@ -8,7 +8,8 @@ from flwr.common import Code, EvaluateRes, Parameters, Status
 
 from flower_ppfl.core.protocol.messages import Phase
 from flower_ppfl.errors import HiddenValueError
-from flower_ppfl.flower_records import LEGACY_METRIC, LEGACY_WEIGHT, NUMPY_STYPE
+from flower_ppfl.flower_internals import LEGACY_WEIGHT
+from flower_ppfl.flower_records import LEGACY_METRIC, NUMPY_STYPE
 from flower_ppfl.strategies.cohort import Cohort, weighted_mean
 from flower_ppfl.strategies.compatibility import Needs
 from flower_ppfl.strategies.hidden import Hidden, HiddenTensors, Hiding, HidingDict, source_of

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pytest
-import torch
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAvg
 
@@ -71,6 +70,8 @@ def test_masks_seeds_counters_and_tiny_values_survive(api, reveal):
 @pytest.mark.parametrize("cipher", CIPHERS)
 @both_reveals
 def test_batch_norm_on_a_column_whose_deviation_is_20_000(cipher, reveal):
+    import torch  # Here, so that a base install runs the other tests.
+
     def update(node, number, model):
         layer = torch.nn.BatchNorm1d(2)
         layer.load_state_dict(to_record(model).to_torch_state_dict())

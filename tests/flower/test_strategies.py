@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from flwr.app import ArrayRecord
 from flwr.clientapp.mod import fixedclipping_mod
 from flwr.server.strategy import FedAvg as LegacyFedAvg
@@ -153,6 +152,8 @@ def test_client_side_clipping_refuses_a_cohort_that_its_noise_does_not_cover():
 
 @pytest.mark.parametrize("noise", [None, UpdateNoise(epsilon=8, delta=1e-5, clip_norm=1, rounds=3)])
 def test_batch_norm_survives_fedadam(noise):
+    import torch  # Here, so that a base install runs the other tests.
+
     net = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.BatchNorm1d(6))
     net[1].running_var.fill_(0.001)
 
