@@ -66,7 +66,16 @@ class Cohort:
     def summary(self) -> Metrics:
         """What the journal keeps."""
         totals = self.collection.totals.items()
-        return {name if t.form is Form.MEAN else f"{name} (sum)": t.value for name, t in totals}
+        blinded = {n if t.form is Form.MEAN else f"{n} (sum)": t.value for n, t in totals}
+        public = [
+            {
+                self.metric_name(record.name, key): value
+                for record in self.collection.uploads[peer].records
+                for key, value in public_values(record).items()
+            }
+            for peer in self.members
+        ]
+        return blinded | weighted_means(public, self.weights)
 
     def outlines(self, means: Mapping[str, Any]) -> Iterator[list[Outline]]:
         """Yield each member's records, in which ``means`` stand in for its blinded metrics."""
@@ -126,6 +135,19 @@ class Cohort:
                 "configure the round, or have them report the weights that you want, with 0 to "
                 "stay out."
             )
+
+
+def weighted_means(rows: Sequence[Mapping[str, Any]], weights: Sequence[float]) -> dict[str, Any]:
+    """Average what every row has as a number, or as a list of equally many numbers."""
+    columns: dict[str, list[Any]] = {
+        name: [row.get(name) for row in rows] for name in (rows[0] if rows else ())
+    }
+    return {
+        name: weighted_mean(column, weights)
+        for name, column in columns.items()
+        if len({len(value) if isinstance(value, list) else None for value in column}) == 1
+        and all(isinstance(x, int | float) for value in column for x in metrics.as_list(value))
+    }
 
 
 def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:

@@ -1,6 +1,6 @@
 """A cohort as replies of the Message API, and the metrics that are made of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
@@ -9,7 +9,7 @@ from flower_ppfl.core.protocol.messages import Phase, RecordKind
 from flower_ppfl.flower_internals import is_flowers
 from flower_ppfl.flower_records import records_of
 from flower_ppfl.strategies import hidden
-from flower_ppfl.strategies.cohort import Cohort, Outline, weighted_mean
+from flower_ppfl.strategies.cohort import Cohort, Outline, weighted_means
 from flower_ppfl.strategies.compatibility import Needs
 from flower_ppfl.strategies.metrics_function import Function, Values
 from flower_ppfl.strategies.run import Api
@@ -73,25 +73,24 @@ def default_results(
     cohort: Cohort, contents: Sequence[RecordDict], weight_key: str
 ) -> dict[str, Any]:
     """Return what Flower's own metrics function would: each metric's weighted mean."""
-    rows: list[dict[str, Any]] = [{} for _ in contents]
-    for row, content in zip(rows, contents, strict=True):
-        for record in records_of(content, MetricRecord).values():
-            row |= (
-                {**record.hidden, **record.public}
-                if isinstance(record, hidden.Hiding)
-                else dict(record)
-            )
-    results, means = {}, cohort.means
-    names = [
-        name for name in dict.fromkeys(name for row in rows for name in row) if name != weight_key
+    rows = [
+        {
+            key: value
+            for r in records_of(content, MetricRecord).values()
+            for key, value in _entries(r)
+        }
+        for content in contents
     ]
-    for name in names:
-        column = [row.get(name) for row in rows]
-        if all(isinstance(value, hidden.Hidden) for value in column) and name in means:
-            results[name] = means[name]
-        elif len({len(v) if isinstance(v, list) else None for v in column}) == 1 and all(
-            isinstance(v, int | float | list) for v in column
-        ):
-            results[name] = weighted_mean(column, cohort.weights)
-    cohort.explain_absence([name for name in names if name not in results])
-    return results
+    blinded = {
+        name: mean
+        for name, mean in cohort.means.items()
+        if all(isinstance(row.get(name), hidden.Hidden) for row in rows)
+    }
+    means = blinded | weighted_means(rows, cohort.weights)
+    names = dict.fromkeys(name for row in rows for name in row if name != weight_key)
+    cohort.explain_absence([name for name in names if name not in means])
+    return {name: means[name] for name in names if name in means}
+
+
+def _entries(record: MetricRecord) -> Iterable[tuple[str, Any]]:
+    return (record.hidden | record.public if isinstance(record, hidden.Hiding) else record).items()

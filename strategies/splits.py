@@ -109,7 +109,7 @@ class Splits:
         return np.array(value or 0, object).reshape(-1)
 
     def _mean(self, name: str) -> NDArray[Any]:
-        total = np.nan_to_num(self._total(name).astype(float), nan=1)
+        total: NDArray[Any] = np.nan_to_num(self._total(name).astype(float), nan=1)
         return total / (self._count if self._is_sum(name) else 1)
 
     def _all_on(self, node: int, name: str) -> NDArray[Any]:

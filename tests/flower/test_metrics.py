@@ -15,6 +15,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from flower_ppfl.errors import HiddenValueError
 from flower_ppfl.strategies.hidden import Hidden, HidingDict, HidingMetrics
+from tests.apps import journal
 from tests.flower.plain import (
     APIS,
     App,
@@ -149,6 +150,7 @@ def test_flowers_own_function_gets_lists_and_public_metrics_and_no_uneven_one():
     plain = App(metrics=metrics).plain(rounds=1)
     metrics[0]["extra"] = 1.5
     assert_same_outcome(App(metrics=metrics, public=["shown"]).ours(rounds=1), plain)
+    assert_same_history({1: journal().rounds[1].metrics["train"]}, plain.train)
 
 
 @both_apis
