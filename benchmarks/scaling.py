@@ -4,6 +4,7 @@ OMP_NUM_THREADS=1 python benchmarks/scaling.py
 """
 
 import argparse
+import logging
 import multiprocessing
 import pickle
 from collections.abc import Callable
@@ -59,6 +60,7 @@ def load(path: Path) -> Any:
 
 def answer_from_file(path: Path) -> None:
     enter_run(MeteredGrid.run.run_id)
+    logging.getLogger("flwr").setLevel(logging.ERROR)
     forget_peak()
     idle = resident_bytes("VmRSS")
     reply, cost = run_node(*load(path))

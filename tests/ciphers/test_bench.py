@@ -55,6 +55,7 @@ def test_bytes_a_parameter(nodes, update, evaluate, most):
         play(grid, random_model(MILLION, MILLION // 10), evaluate=evaluate)
     uploads = [cost.sent_bytes for n in (2, 3) for cost in grid.rounds[n].nodes.values()]
     downloads = [cost.received_bytes for cost in grid.rounds[3].nodes.values()]
+    print("Bytes a parameter, up and down:", max(uploads) / MILLION, max(downloads) / MILLION)
     assert len(uploads) == 2 * len(downloads) == 2 * nodes
     assert (
         most / 2 < min(uploads + downloads) / MILLION <= max(uploads + downloads) / MILLION <= most

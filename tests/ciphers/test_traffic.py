@@ -2,13 +2,16 @@
 
 import numpy as np
 import pytest
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from scipy.io import loadmat
 
+from flower_ppfl.cli.bench_app import play
+from flower_ppfl.cli.bench_grid import MeteredGrid, mean_cost, scratch_run
 from flower_ppfl.core.ciphers.cipher import make_cipher
 from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.core.ciphers.plan import make_plan
 from flower_ppfl.core.ciphers.sizing import Width, choose_sizing
-from tests.ciphers.rounds import BareRound, settle, shared_key
+from tests.ciphers.rounds import shared_key
 
 
 def bytes_per_parameter(plan):
@@ -53,7 +56,7 @@ def skewed_bearings(folder, nodes, generator):
 
 
 def train_conv_net(folder, *, nodes=5, rate=1e-3, batch=16, seed=0):
-    """Yield the attempts of each of 20 rounds, and the loss on the way."""
+    """Return each of 20 real rounds' bytes a parameter, up and down, and its loss."""
     import torch
     from torch import nn
 
@@ -66,34 +69,35 @@ def train_conv_net(folder, *, nodes=5, rate=1e-3, batch=16, seed=0):
     net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 1024), nn.ReLU())
     net.append(nn.Linear(1024, classes))
 
-    def arrays():
-        return {name: tensor.numpy().copy() for name, tensor in net.state_dict().items()}
+    losses = []
 
-    start, last, weights = arrays(), None, list(map(len, shards))
-    for _ in range(20):
-        replies, losses = [], []
-        for shard in shards:
-            net.load_state_dict({name: torch.tensor(a) for name, a in (last or start).items()})
-            optimiser = torch.optim.Adam(net.parameters(), rate)
-            for pictures, labels in torch.utils.data.DataLoader(shard, batch, shuffle=True):
-                optimiser.zero_grad()
-                loss = nn.functional.cross_entropy(net(pictures), labels)
-                loss.backward()
-                optimiser.step()
-                losses.append(loss.item())
-            replies.append(arrays())
-        expected = weights if last else None
-        attempts = settle(BareRound, replies, weights, expected=expected, start=start, last=last)
-        last = attempts[-1].decrypt()
-        yield attempts, np.mean(losses)
+    def train(message, context):
+        shard = shards[context.node_config["partition-id"]]
+        net.load_state_dict(message.content["arrays"].to_torch_state_dict())
+        optimiser = torch.optim.Adam(net.parameters(), rate)
+        for pictures, labels in torch.utils.data.DataLoader(shard, batch, shuffle=True):
+            optimiser.zero_grad()
+            loss = nn.functional.cross_entropy(net(pictures), labels)
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.item())
+        metrics = MetricRecord({"num-examples": len(shard)})
+        content = RecordDict({"arrays": ArrayRecord(net.state_dict()), "metrics": metrics})
+        return Message(content, reply_to=message)
+
+    grid = MeteredGrid(train, nodes)
+    with scratch_run():
+        play(grid, ArrayRecord(net.state_dict()), 20)
+    costs = [mean_cost(grid.rounds[number].nodes.values()) for number in range(1, 21)]
+    size = sum(tensor.numel() for tensor in net.state_dict().values())
+    traffic = np.array([(cost.sent_bytes, cost.received_bytes) for cost in costs]) / size
+    return traffic, np.reshape(losses, (20, -1)).mean(axis=1)
 
 
 @pytest.mark.long
-def test_twenty_rounds_of_a_conv_net_with_batch_norm_under_adam(shared_data):
-    sent, losses = [], []
-    for attempts, loss in train_conv_net(shared_data / "cwru"):
-        sent.append(sum(bytes_per_parameter(attempt.plan) for attempt in attempts))
-        losses.append(loss)
+def test_twenty_rounds_of_a_conv_net_with_batch_norm_under_adam(shared_data, first_key):
+    traffic, losses = train_conv_net(shared_data / "cwru")
+    print("Bytes a parameter, up and down:", traffic.mean(axis=0), np.median(traffic, axis=0))
     assert losses[-1] < losses[0] / 4
-    assert np.median(sent) <= 4.1
-    assert np.mean(sent) <= 5.2
+    assert max(np.median(traffic, axis=0)) <= 4.1
+    assert max(traffic.mean(axis=0)) <= 5.2
