@@ -26,12 +26,12 @@ from flower_ppfl.cli.bench_grid import (
     App,
     Cost,
     MeteredGrid,
-    enter_run,
     mean_cost,
     run_node,
     scratch_run,
 )
 from flower_ppfl.core import storage
+from flower_ppfl.flower_internals import enter_run
 from flower_ppfl.flower_records import to_record
 from flower_ppfl.strategies import BlindedPaillierServerApp, secure_sum
 

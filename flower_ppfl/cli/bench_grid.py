@@ -8,10 +8,9 @@ import time
 import tracemalloc
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
 from unittest import mock
 
 from flwr.app import Context, Message, RecordDict
@@ -19,24 +18,13 @@ from flwr.app import Context, Message, RecordDict
 from flower_ppfl.clients import BlindedPaillierMod
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import wire
+from flower_ppfl.flower_internals import enter_run, set_message_id
 from flower_ppfl.flower_records import find_packet
 
 App = Callable[[Message, Context], Message]
 
 _RUN_ID = 1
 _FIRST_NODE_ID = 2
-
-
-def set_message_id(message: Any, message_id: str) -> None:
-    vars(message.metadata)["_message_id"] = message_id
-
-
-def enter_run(run_id: int) -> None:
-    """Newer releases make a message only in a process that knows its run."""
-    with suppress(ImportError):
-        from flwr.supercore.task_identity import TaskIdentity
-
-        TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = run_id, 1, 1
 
 
 @dataclass
