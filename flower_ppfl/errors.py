@@ -1,5 +1,18 @@
 """The errors that flower-ppfl raises. Each message names the cause and the remedy."""
 
+__all__ = [
+    "BudgetError",
+    "ConfigError",
+    "DataError",
+    "EncryptedModelError",
+    "HiddenValueError",
+    "MalformedError",
+    "PpflError",
+    "StorageError",
+    "TrainingError",
+    "VerificationError",
+]
+
 
 class PpflError(Exception):
     """Base of every error that flower-ppfl raises on purpose."""

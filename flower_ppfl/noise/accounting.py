@@ -3,11 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, replace
 from functools import lru_cache
-from typing import Self
 
 import gmpy2
+
+from flower_ppfl.noise.gaussian import Gaussian
 
 # Calibrated noise is this much larger, to cover float64 rounding in clipping and composition.
 _MARGIN = 1 + 1e-9
@@ -15,23 +16,6 @@ _MARGIN = 1 + 1e-9
 _LEAST_SAMPLED_MULTIPLIER = 0.06
 # Nor does it for more records than this at once, which would take long to work out.
 _LARGEST_GROUP = 128
-
-
-@dataclass(frozen=True)
-class Gaussian:
-    """``count`` releases with Gaussian noise, each on a Poisson sample of the records."""
-
-    multiplier: float
-    """The noise's standard deviation over the release's L2 sensitivity."""
-    count: int = 1
-    sample_rate: float = 1.0
-    removed: int = 1
-    """How many records one data set has that its neighbour lacks."""
-    added: int = 0
-    """How many the neighbour has in their place."""
-
-    def times(self, repeats: int) -> Self:
-        return replace(self, count=self.count * repeats)
 
 
 @lru_cache

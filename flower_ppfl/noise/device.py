@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 import flower_ppfl.noise.checks as checks
 from flower_ppfl.errors import ConfigError, DataError
-from flower_ppfl.noise.accounting import Gaussian, gaussian_multiplier
+from flower_ppfl.noise.accounting import gaussian_multiplier
+from flower_ppfl.noise.gaussian import Gaussian
 from flower_ppfl.noise.kept import Noised, draw_once
 from flower_ppfl.noise.ledger import Ledger
 from flower_ppfl.noise.release import Device, RandomisedResponse, as_labels, as_readings

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import flower_ppfl.noise.checks as checks
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.noise.accounting import Gaussian, gaussian_multiplier, sampled_multiplier
+from flower_ppfl.noise.accounting import gaussian_multiplier, sampled_multiplier
+from flower_ppfl.noise.gaussian import Gaussian
 from flower_ppfl.noise.spending import Account, Entry, Plan, total_epsilon
 
 RECORD_COUNT = "record count"

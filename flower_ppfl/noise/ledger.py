@@ -11,8 +11,8 @@ from typing import Any, Self
 import flower_ppfl.noise.checks as checks
 from flower_ppfl.core import storage
 from flower_ppfl.errors import BudgetError, StorageError
-from flower_ppfl.noise.accounting import Gaussian
 from flower_ppfl.noise.caps import PREFIX, Caps
+from flower_ppfl.noise.gaussian import Gaussian
 from flower_ppfl.noise.spending import Account, Entry, Plan, total_epsilon
 
 _KIND, _VERSION = "ledger", 2

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtr, xlog1py, xlogy
 
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.noise.accounting import Gaussian
+from flower_ppfl.noise.gaussian import Gaussian
 
 Floats = NDArray[np.float64]
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
-from flower_ppfl.noise.accounting import Gaussian, epsilon_spent
+from flower_ppfl.noise.accounting import epsilon_spent
+from flower_ppfl.noise.gaussian import Gaussian
 
 
 class Account(StrEnum):

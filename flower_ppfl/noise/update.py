@@ -11,7 +11,8 @@ import flower_ppfl.noise.checks as checks
 from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.logs import logger
-from flower_ppfl.noise.accounting import Gaussian, gaussian_multiplier
+from flower_ppfl.noise.accounting import gaussian_multiplier
+from flower_ppfl.noise.gaussian import Gaussian
 from flower_ppfl.noise.reply import Model, as_sent, forms_of
 from flower_ppfl.noise.sampling import add_gaussian, grid_spacing
 from flower_ppfl.noise.spending import Plan
