@@ -12,10 +12,10 @@ from flower_ppfl.demo.scenario import Scenario
 from flower_ppfl.demo.split import pooled
 from flower_ppfl.records import parse_factory
 
-_EPSILONS = (1, 2, 4, 8, 16)
+_EPSILONS = (1, 2, 8)
 _RUNS = 3
 # The demo's own figures have to hold on a bad draw too, so they get more runs.
-_RUNS_AT_DEFAULT = 10
+_RUNS_AT_DEFAULT = 5
 _SINGLE_RECORDS = {"device_noise": {"block": 1}, "training": {"epochs": 2, "learning_rate": 1e-4}}
 _MECHANISMS = {
     "DP-SGD": ("dp-sgd", {}),

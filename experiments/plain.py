@@ -31,9 +31,9 @@ def federate(
     model = copy.deepcopy(start)
     with tempfile.TemporaryDirectory() as scratch:
         nodes = []
-        for index, (train, test) in enumerate(zip(data.train, data.test, strict=True)):
+        for index, train in enumerate(data.train):
             folder = Path(scratch, str(index))
-            equip(folder, tables, train, test)
+            equip(folder, tables, train)
             context = Context(1, index, {"ppfl-home": str(folder)}, RecordDict(), {})
             if table := load_factory(folder).dp_sgd:
                 noise = DpSgd(epochs=factory.training.epochs, **table.model_dump())

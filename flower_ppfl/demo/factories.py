@@ -25,7 +25,9 @@ def factory_folders() -> dict[str, Path]:
     return {f"factory-{i}": storage.node_folder({"partition-id": i}) for i in range(FACTORIES)}
 
 
-def equip(folder: Path, tables: Mapping[str, Any], train: Examples, test: Examples) -> None:
+def equip(
+    folder: Path, tables: Mapping[str, Any], train: Examples, test: Examples | None = None
+) -> None:
     """Write a factory's config, and have its devices store records of the last three hours."""
     if "dp_sgd" in tables:
         # The factory's anchors publish the count anyway.
@@ -41,8 +43,9 @@ def equip(folder: Path, tables: Mapping[str, Any], train: Examples, test: Exampl
             config = parse_factory(_with(tables, "device_noise", block=len(rows)))
         with Collector(folder, config) as collector:
             collector.ingest(rows, processed=True)
-    with Collector(folder) as collector:
-        collector.ingest(dated(factory, test, now - _HOUR, now), processed=True, test=True)
+    if test:
+        with Collector(folder) as collector:
+            collector.ingest(dated(factory, test, now - _HOUR, now), processed=True, test=True)
 
 
 def _with(tables: Mapping[str, Any], name: str, **settings: int) -> dict[str, Any]:

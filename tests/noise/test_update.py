@@ -138,6 +138,13 @@ def test_a_mask_of_minus_infinity_neither_changes_nor_spoils_the_update(seeded):
     assert arrays["w"] == pytest.approx([1], abs=0.006)
 
 
+def test_a_complex_value_counts_as_two_floats(seeded):
+    received, trained = {"z": np.ones(1, np.complex64)}, {"z": np.array([31 + 40j])}
+    noised = protected(update_noise(epsilon=1e6), trained.copy, received).arrays["z"]
+    assert noised.dtype == np.complex64
+    assert noised == pytest.approx([1.6 + 0.8j], abs=0.01)
+
+
 def test_a_resumed_training_has_one_budget():
     noise = update_noise(rounds=3)
     for run in (1, 1, 2):
