@@ -78,7 +78,9 @@ class NoisedStep:
         parts = [torch.view_as_real(s) if s.is_complex() else s for s in self._sums]
         flat = torch.cat([part.cpu().double().flatten() for part in parts])
         noised = add_gaussian(flat.numpy(), self._multiplier * self._clip_norm)
-        pieces = torch.split(torch.from_numpy(noised / (self._mean_over or 1)), [s.numel() for s in parts])
+        pieces = torch.split(
+            torch.from_numpy(noised / (self._mean_over or 1)), [s.numel() for s in parts]
+        )
         for part, piece in zip(parts, pieces, strict=True):
             part.copy_(piece.view(part.shape))
         for index, (p, total) in enumerate(zip(self.parameters, self._sums, strict=True)):

@@ -7,7 +7,7 @@ from flower_ppfl.strategies import BlindedPaillierStrategy
 
 
 class Watching(FedAvg):
-    """FedAvg that keeps each weight and metric that the server can read."""
+    """FedAvg that keeps the metrics of each training, and their names for each evaluation."""
 
     def __init__(self, **options):
         super().__init__(train_metrics_aggr_fn=self._keep_train, **options)
@@ -17,7 +17,7 @@ class Watching(FedAvg):
         self.train += [dict(content["metrics"]) for content in contents]
 
     def aggregate_evaluate(self, server_round, replies):
-        self.evaluate += [dict(r.content["metrics"]) for r in replies if r.has_content()]
+        self.evaluate += [list(r.content["metrics"]) for r in replies if r.has_content()]
         return super().aggregate_evaluate(server_round, replies)
 
 

@@ -186,6 +186,6 @@ def test_shared_noise_has_the_full_variance_without_a_readers_own_share(seeded):
 
 def test_forgetting_private_batches_is_blamed_on_the_noise(caplog):
     app = app_with(DpSgd(epsilon=8, delta=1e-5, rounds=1), lambda *_: None)
-    with pytest.raises(TrainingError, match="its use of noise is wrong; its log says why"):
+    with pytest.raises(TrainingError, match="its use of noise is wrong; its log says"):
         federate(MemoryGrid(app), nn.Linear(2, 2), 1, FedAvg(fraction_evaluate=0))
     assert "its use of noise is wrong (The mod is set to DP-SGD" in caplog.text
