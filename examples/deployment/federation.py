@@ -42,7 +42,9 @@ class Federation:
             self.kill(name)
 
     def start_superlink(self) -> None:
-        write_tls_files(self.folder)
+        """Start it, or start it again. Its database keeps the registered nodes."""
+        if not (self.folder / "ca.crt").exists():
+            write_tls_files(self.folder)
         connections = Path(self._env["FLWR_HOME"]) / "config.toml"
         connections.parent.mkdir(exist_ok=True)
         connections.write_text(
@@ -55,7 +57,7 @@ class Federation:
             *("flower-superlink", "--host", "127.0.0.1", "--port", str(self._port)),
             *("--ssl-ca-certfile", "ca.crt", "--ssl-certfile", "server.pem"),
             *("--ssl-keyfile", "server.key", "--enable-supernode-auth"),
-            "--disable-runtime-dependency-installation",
+            *("--database", "superlink.db", "--disable-runtime-dependency-installation"),
         )
         self.wait_until(lambda: _is_listening(self._port), "the SuperLink to listen")
 

@@ -47,7 +47,7 @@ ROUNDS = 3
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("victim", ["factory-1", "blinder", "ServerApp"])
+@pytest.mark.parametrize("victim", ["factory-1", "blinder", "ServerApp", "superlink"])
 def test_a_kill_in_mid_round_loses_at_most_that_round(victim, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
     example = importlib.import_module("run")
@@ -66,6 +66,11 @@ def test_a_kill_in_mid_round_loses_at_most_that_round(victim, tmp_path, monkeypa
             family = psutil.Process(federation.processes["superlink"].pid).children(recursive=True)
             [server] = [p for p in family if "flwr-serverapp" in " ".join(p.cmdline()[:2])]
             server.kill()
+            (tmp_path / "hold").unlink()
+            run_id = federation.submit(app, settings)
+        elif victim == "superlink":
+            federation.kill(victim)  # The ServerApp goes with it.
+            federation.start_superlink()
             (tmp_path / "hold").unlink()
             run_id = federation.submit(app, settings)
         else:
