@@ -171,16 +171,21 @@ def test_a_blinder_that_gives_no_answer_costs_one_round_and_is_replaced(begin):
     assert (server.blinders(4), server.barred) == ([0, 2, 3], [])
 
 
-def test_a_node_with_a_bad_mac_is_barred():
+@pytest.mark.parametrize(
+    ("marked", "bad", "failed"), [(False, 3, [1]), (False, 1, [1, 2]), (True, 1, [1])]
+)
+def test_a_bad_mac_bars_a_node_on_the_word_of_two_blinders_or_a_marked_one(marked, bad, failed):
     def forge(result, bodies):
         if isinstance(result, m.Upload):
-            result = replace(result, ticket=replace(result.ticket, macs=(bytes(32),) * 3))
+            macs = (bytes(32),) * bad + result.ticket.macs[bad:]
+            result = replace(result, ticket=replace(result.ticket, macs=macs))
         return result, bodies
 
     network = Network(5)
+    set_policy(network.nodes[0], marked_blinder=marked)
     network.nodes[4].tamper = forge
-    server = Server(network).succeeds(2)
-    assert (list(server.failed), server.barred, server.blinders(2)) == ([1], [4], [0, 1, 2])
+    server = Server(network).succeeds(3)
+    assert (list(server.failed), server.barred) == (failed, [4])
 
 
 @pytest.mark.parametrize("hours", [2, -2])

@@ -18,7 +18,7 @@ class BlinderChoice:
     def __init__(self) -> None:
         self.current: list[Peer] = []
         self._started = False
-        self._required: list[Peer] = []
+        self.required: list[Peer] = []
         self._trainers_wanted = _TRAINING_BLINDERS
 
     def start(self) -> None:
@@ -34,8 +34,8 @@ class BlinderChoice:
             if len(marked) > MAX_BLINDERS:
                 return f"There are {len(marked)} blinders. Mark at most {MAX_BLINDERS}."
             self._trainers_wanted = 0 if marked else _TRAINING_BLINDERS
-            self._required = named[: MAX_BLINDERS - self._trainers_wanted]
-        if absent := [peer for peer in self._required if not peer.ready]:
+            self.required = named[: MAX_BLINDERS - self._trainers_wanted]
+        if absent := [peer for peer in self.required if not peer.ready]:
             return f"The marked or pinned blinder {absent[0]} is gone. Start it again."
 
         def rank(peer: Peer) -> tuple[object, ...]:
@@ -48,8 +48,8 @@ class BlinderChoice:
                 not peer.hello.has_roster,
             )
 
-        others = [peer for peer in ready if peer not in self._required and not peer.hello.marked]
-        chosen = [*self._required, *sorted(others, key=rank)[: self._trainers_wanted], *named]
+        others = [peer for peer in ready if peer not in self.required and not peer.hello.marked]
+        chosen = [*self.required, *sorted(others, key=rank)[: self._trainers_wanted], *named]
         chosen = list(dict.fromkeys(chosen))[:MAX_BLINDERS]
         if set(chosen) != set(self.current):
             self.current = chosen

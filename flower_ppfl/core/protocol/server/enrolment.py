@@ -62,6 +62,10 @@ class Enrolment:
         unmet = [p for p in self._candidates if pinned and not pinned >= {*p.hello.pinned_blinders}]
         return left_out(self.directory.connected) | dict.fromkeys(unmet, Failure(Fault.PINS))
 
+    def requires(self, blinder: Peer) -> bool:
+        """Tell whether a blinder is one that is never replaced."""
+        return blinder in self._choice.required
+
     def prepare(self, needed: int, *, keep: Collection[Peer] = (), blinded: bool = True) -> None:
         """Wait until so many nodes can take part, or raise an error that says what is missing.
 

@@ -101,13 +101,15 @@ class State(Enum):
 
 @dataclass
 class Standing:
-    """Only these methods change it."""
+    """Only these methods change its state."""
 
     state: State = State.UNKNOWN
     failure: Failure | None = None
     """The last one."""
     setbacks: int = 0
     """How often it has stopped being ready. Blinders are chosen by this."""
+    accusers: set[bytes] = field(default_factory=set)
+    """The blinders that have found its MAC bad."""
     _until: int = 0
     _in_a_row: Counter[str] = field(default_factory=Counter)
     _last: dict[str, tuple[Failure, State]] = field(default_factory=dict)

@@ -78,6 +78,7 @@ class Unblinding:
     decrypt: bool = False
     """Whether key holders decrypt the blinded sum in the same trip, for the server to read."""
     _answers: dict[Peer, tuple[m.Answer, bytes] | Failure] = field(default_factory=dict)
+    _refusals: dict[Peer, Failure] = field(default_factory=dict)
     _decrypted: dict[Peer, tuple[m.Decrypted, bytes] | Failure] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -109,7 +110,7 @@ class Unblinding:
     ) -> None:
         if isinstance(answer, m.Refusal):
             answer = Failure(answer.reason, culprits=answer.culprits)
-            self._note_refusal(peer, answer)
+            self._refusals[peer] = answer
         elif not isinstance(answer, Failure):
             peer.standing.succeeded(self.step)
         self._answers[peer] = answer if isinstance(answer, Failure) else (answer, factors)
@@ -125,6 +126,7 @@ class Unblinding:
     def unblind(self) -> tuple[GlobalModel, bytes] | None:
         """Set the collection's totals, and return its aggregate if it has arrays."""
         c, masks, factors = self.collection, [], []
+        self._note_refusals()
         for blinder, answer in self._answers.items():
             if isinstance(answer, Failure):
                 raise PhaseFailed(f"the blinder {blinder} gave no answer: {answer}")
@@ -199,18 +201,30 @@ class Unblinding:
         cipher = self._sum.cipher
         return blinding.unpack_residues(data, cipher.blinded_count, cipher.public_key.n)
 
-    def _note_refusal(self, blinder: Peer, failure: Failure) -> None:
-        """Bar those whom it accuses of a bad MAC, unless they are most. Else, replace it."""
-        c, link = self.collection, self.collection.enrolment.link
-        accused = [peer for peer in c.uploads if peer.identity in failure.culprits]
-        if 0 < 2 * len(accused) <= len(c.uploads):
-            for peer in accused:
-                link.note_failure(peer, c.phase, Failure(Fault.BAD_MAC, f"says {blinder}"))
-        else:
-            # After a loss of secrets, a greeting is all that it needs.
-            link.note_failure(
-                blinder, self.step, failure, vital=failure.cause is not m.Reason.NO_SECRETS
-            )
+    def _note_refusals(self) -> None:
+        """Bar the nodes whose MACs were bad, and have any other blinder that refused replaced.
+
+        One training node's word bars nobody, as it may lie, and another can take its place.
+        """
+        c, enrolment = self.collection, self.collection.enrolment
+        accused = {
+            blinder: [peer for peer in c.uploads if peer.identity in refusal.culprits]
+            for blinder, refusal in self._refusals.items()
+        }
+        for blinder, peers in accused.items():
+            for peer in peers:
+                peer.standing.accusers.add(blinder.identity)
+        for blinder, refusal in self._refusals.items():
+            trusted = enrolment.requires(blinder)
+            forgers = [p for p in accused[blinder] if trusted or len(p.standing.accusers) > 1]
+            for peer in forgers:
+                enrolment.link.note_failure(
+                    peer, c.phase, Failure(Fault.BAD_MAC, f"says {blinder}")
+                )
+            if not forgers:
+                # After a loss of secrets, a greeting is all that it needs.
+                vital = refusal.cause is not m.Reason.NO_SECRETS
+                enrolment.link.note_failure(blinder, self.step, refusal, vital=vital)
 
 
 def ask(
