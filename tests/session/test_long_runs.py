@@ -75,6 +75,16 @@ def test_work_is_not_queued_behind_the_evaluation_of_a_node_with_a_large_state(l
     assert (times[1] - times[0] >= network.nodes[1].seconds) == large_state
 
 
+def test_a_deferred_evaluation_stands_if_the_server_then_alters_the_model():
+    def halve(number):
+        server.session.accept({"w": server.session.read_model()["w"] / 2})
+
+    server = Server(Network(3), "every-round", evaluate="deferred", each_round=halve)
+    server.play(2)
+    assert all(collection.totals for collection in server.collections["evaluate"].values())
+    assert len(asked(server.network, ("train", 2))) == 1
+
+
 def refuse_questions(result, bodies):
     if isinstance(result, m.Unblinded):
         return m.Unblinded((m.Refusal(m.Reason.INTERNAL),) * len(result.answers), None), {}

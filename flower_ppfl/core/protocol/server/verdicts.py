@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from flower_ppfl.core.protocol.messages import Phase, Reason
+from flower_ppfl.core.protocol.models import GlobalModel
 from flower_ppfl.core.protocol.server.collection import Collection
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.revealing import KeyHolders
@@ -24,6 +25,7 @@ class Verdicts:
         self._link = self._directory.link
         self.search = Search(self._link.terms.min_cohort)
         self._failed: Verdict | None = None
+        self._rejected: GlobalModel | None = None
         self._failures_in_a_row = 0
 
     @property
@@ -44,11 +46,11 @@ class Verdicts:
         training, rejections = self._training, collection.rejections
         if training.candidate and training.candidate.model == collection.model:
             self._count(len(collection.accepted), rejections, quorum=WITNESSES)
-        if collection.model == training.good.model:
-            self._blame(collection.phase, rejections)
-        elif collection.model != training.newest.model:
+        if collection.model == self._rejected:
             collection.problem = "its model was rejected"
             return False
+        if not training.candidate:
+            self._blame(collection.phase, rejections)
         elif rejections:
             collection.problem = "the nodes gave no clear verdict on the global model"
         return True
@@ -119,7 +121,7 @@ class Verdicts:
             self.search.passed([member.identity for member in candidate.cohort])
             self.settle(candidate, Verdict(run_id, candidate.round, candidate.cohort))
         else:
-            self._training.candidate = None
+            self._training.candidate, self._rejected = None, candidate.model
             [(cause, _)] = Counter(why.cause for why in rejections.values()).most_common(1)
             assert isinstance(cause, Reason)
             self.spoiled(run_id, candidate.round, candidate.cohort, cause)
