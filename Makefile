@@ -51,11 +51,14 @@ $(INSTALLED): pyproject.toml constraints.txt | ray-check
 	$(BIN)/pip install --quiet $$pin -e ".[all]" --group dev
 	touch $@
 
-# Where Ray has no wheel, Flower's extra either fails or silently leaves it out. The question is
-# asked in a scratch environment, so that $(VENV) can still be made with another Python.
+# Where Ray has no wheel, Flower's extra either fails or silently leaves it out. Off the known
+# platforms we ask pip, in a scratch environment, so that $(VENV) can still get another Python.
+PLATFORM := import platform, sysconfig; print(sysconfig.get_config_var("SOABI"), platform.machine())
+HAS_RAY := ^cpython-31[1-4]-(.*-linux-gnu (x86_64|aarch64)|darwin arm64)
 ray-check:
 ifeq ($(wildcard $(INSTALLED)),)
-	@scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && $(PYTHON) -m venv "$$scratch" && \
+	@$(PYTHON) -c '$(PLATFORM)' | grep -Eq '$(HAS_RAY)' && exit; \
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && $(PYTHON) -m venv "$$scratch" && \
 	"$$scratch/bin/pip" install --dry-run --only-binary ray "flwr[simulation]>=1.42" | \
 	grep -q '^Would install.* ray-[0-9]' || { \
 		echo "Nothing was installed: pip found no Flower with Ray for $$($(PYTHON) -V) on $$(uname -sm)."; \
