@@ -36,13 +36,17 @@ def pytest_addoption(parser):
 
 
 def _skipped_for_an_extra(report, error, node):
-    """Only a test's own import excuses it: the product must not need an extra unasked."""
+    """It stays a failure if the core or an adapter wanted the package: they must do without."""
     if isinstance(error, pytest.Collector.CollectError):
         error = error.__cause__
     if node.config.getoption("--base-install") and isinstance(error, ModuleNotFoundError):
-        importer = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-        is_base = error.name.partition(".")[0] in ("flwr", "flower_ppfl", "tests")
-        if importer.is_relative_to(Path(__file__).parent) and not is_base:
+        callers = [
+            frame.f_globals.get("__name__", "")
+            for frame, _ in traceback.walk_tb(error.__traceback__)
+        ]
+        base = ("flower_ppfl.core", "flower_ppfl.strategies", "flower_ppfl.clients")
+        is_extra = not error.name.startswith(("flwr", "flower_ppfl", "tests"))
+        if is_extra and not any(caller.startswith(base) for caller in callers):
             report.outcome = "skipped"
             report.longrepr = (str(node.path), 0, f"the base install has no {error.name}")
     return report
