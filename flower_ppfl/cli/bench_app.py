@@ -34,7 +34,8 @@ def random_model(parameters: int, array_size: int = ARRAY_SIZE) -> Arrays:
 
 
 def random_step(name: str, array: NDArray[Any]) -> NDArray[Any]:
-    return array + _STEP * (np.random.default_rng().random(array.shape, np.float32) - 0.5)
+    step = _STEP * (np.random.default_rng().random(array.shape, np.float32) - 0.5)
+    return np.asarray(array + step)
 
 
 def make_app(update: Update = random_step) -> App:
