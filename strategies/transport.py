@@ -16,6 +16,7 @@ _PULL_BYTES = 2**27
 _PULL_MESSAGES = 256
 _BYTES_PER_PARAMETER = 12
 _LONGEST_POLL_SECONDS = 1.0
+_PAUSE_PER_POLL = 20
 
 
 class GridTransport:
@@ -69,14 +70,18 @@ class GridTransport:
         started = since = self.now()
         while waiting:
             # Replies that came while we were adding others are not late.
-            overdue = self.now() > since + timeout
+            asked, before = self.now(), len(waiting)
+            overdue = asked > since + timeout
             for answer in self._pull(waiting):
                 since = self.now() if rolling else since
                 yield answer
                 del answer
             if not waiting or (overdue and self.now() > since + timeout):
                 break
-            self.sleep(min(_LONGEST_POLL_SECONDS, 0.01 + (self.now() - started) / 25))
+            # An empty poll costs more on a SuperLink than in a simulation. Pause in proportion.
+            wasted = self.now() - asked if len(waiting) == before else 0
+            pause = max(0.01 + (self.now() - started) / 25, _PAUSE_PER_POLL * wasted)
+            self.sleep(min(_LONGEST_POLL_SECONDS, pause))
         for node_id in waiting.values():
             yield node_id, Failure(Fault.SILENT)
 
