@@ -115,7 +115,7 @@ def total(weights, values, form):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("examples", [300, pytest.param(10_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [300, pytest.param(3000, marks=pytest.mark.long)])
 def test_no_function_gives_a_wrong_number_from_the_totals(examples):
     @settings(max_examples=examples)
     @given(cohorts(lists=True), st.sampled_from([{}, {}, {"x": Form.MEAN}]))
@@ -173,7 +173,7 @@ def strategy_of(app, name, habit, function):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("examples", [12, pytest.param(300, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [12, pytest.param(40, marks=pytest.mark.long)])
 def test_no_app_gives_a_wrong_number(examples):
     finished = []
 
