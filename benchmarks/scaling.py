@@ -35,6 +35,7 @@ from flower_ppfl.flower_internals import enter_run
 from flower_ppfl.flower_records import to_record
 from flower_ppfl.strategies import BlindedPaillierServerApp, secure_sum
 
+_APIS = ["message", "older", "every-round", "sum"]
 _FEW_NODES = 3
 _SMALL_MODEL = 100
 
@@ -129,10 +130,14 @@ def measure(
     with scratch_run():
         if api == "sum":
             play_sum(grid := make_grid(partial(summing_app, size, array_size), nodes))
+        elif api == "older":
+            play_older(
+                grid := make_grid(older_app, nodes), to_record(random_model(size, array_size))
+            )
         else:
-            grid = make_grid(older_app if api == "older" else bench_app.make_app(), nodes)
-            play = play_older if api == "older" else bench_app.play
-            play(grid, to_record(random_model(size, array_size)))
+            grid = make_grid(bench_app.make_app(), nodes)
+            reveal = "every-round" if api == "every-round" else "never"
+            bench_app.play(grid, to_record(random_model(size, array_size)), reveal=reveal)
     return grid
 
 
@@ -157,9 +162,7 @@ def main() -> None:
     parser.add_argument("--parameters", type=count, nargs="*", default=[10**6, 10**7, 10**8])
     parser.add_argument("--nodes", type=count, nargs="*", default=[10, 100, 1000])
     parser.add_argument("--array-size", type=count, default=ARRAY_SIZE)
-    parser.add_argument(
-        "--api", nargs="+", choices=["message", "older", "sum"], default=["message"]
-    )
+    parser.add_argument("--api", nargs="+", choices=_APIS, default=["message"])
     args = parser.parse_args()
     print(
         "| API | Parameters | Arrays | Nodes | Round | Node CPU, s | Server CPU, s "
