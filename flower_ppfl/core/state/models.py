@@ -77,10 +77,11 @@ def _progress(path: Path) -> tuple[int, int]:
 
 @contextmanager
 def _archive(path: Path) -> Iterator[tuple[dict[str, Any], zipfile.ZipFile]]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            about = json.loads(npy.view(archive.read("about.npy")).tobytes())
-            storage.require_version(path, about["version"], _VERSION)
-            yield about, archive
-    except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError):
-        raise storage.damaged(path, "model") from None
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                about = json.loads(npy.view(archive.read("about.npy")).tobytes())
+                storage.require_version(path, about["version"], _VERSION)
+                yield about, archive
+        except (zipfile.BadZipFile, EOFError, OSError, KeyError, TypeError, ValueError):
+            raise storage.damaged(path, "model") from None
