@@ -93,7 +93,8 @@ class Splits:
             yield Split(columns)
 
     def _arbitrary(self, name: str) -> NDArray[Any]:
-        return np.abs(self._noise(name)) * 10.0 ** int(self._generator.integers(0, 4))
+        values = np.abs(self._noise(name)) * 10.0 ** int(self._generator.integers(0, 4))
+        return np.asarray(values)
 
     def _noise(self, name: str) -> NDArray[Any]:
         return self._generator.uniform(-1, 1, (self._count, self._widths[name]))
@@ -109,8 +110,8 @@ class Splits:
         return np.array(value or 0, object).reshape(-1)
 
     def _mean(self, name: str) -> NDArray[Any]:
-        total: NDArray[Any] = np.nan_to_num(self._total(name).astype(float), nan=1)
-        return total / (self._count if self._is_sum(name) else 1)
+        total = np.nan_to_num(self._total(name).astype(float), nan=1)
+        return np.asarray(total / (self._count if self._is_sum(name) else 1))
 
     def _all_on(self, node: int, name: str) -> NDArray[Any]:
         values = np.zeros((self._count, self._widths[name]))
