@@ -94,7 +94,7 @@ def protect(
     training: bool,
     received: Arrays,
     min_cohort: int,
-    training_id: str = "",
+    training_id: str,
 ) -> Outcome:
     """Call the node's train or evaluate function, and return what may leave the node.
 
@@ -111,12 +111,11 @@ def protect(
         return run()
     declared = context.node_config.get(_DATA_SIZE_KEY, settings.public_size)
     public_size = checks.public_size(declared, _DATA_SIZE_KEY)
-    run_name = training_id or str(context.run_id)
     if isinstance(settings, UpdateNoise):
         return Outcome(
             weight=1.0,
             data_size=public_size or 1,
-            arrays=_noise_update(run, settings, ledger, run_name, received, min_cohort),
+            arrays=_noise_update(run, settings, ledger, training_id, received, min_cohort),
             metrics={},
             largest_step=settings.largest_step(min_cohort),
             shares_noise=settings.plan(min_cohort).shared_over > 1,
@@ -124,8 +123,8 @@ def protect(
     from flower_ppfl.clients.dp_sgd_guards import Guard  # It loads PyTorch.
 
     plan = settings.plan(count_records=public_size is None)
-    ledger.check_round(Account.DP_SGD, run_name, plan)
-    current = DpSgdRound(settings, plan, ledger, run_name, public_size, Guard(received))
+    ledger.check_round(Account.DP_SGD, training_id, plan)
+    current = DpSgdRound(settings, plan, ledger, training_id, public_size, Guard(received))
     sent = forms_of(received)
     del received
     weight, trained = _run_dp_sgd(run, current)
@@ -184,16 +183,16 @@ def _noise_update(
     run: Callable[[], Outcome],
     settings: UpdateNoise,
     ledger: Ledger,
-    run_name: str,
+    training_id: str,
     received: Arrays,
     min_cohort: int,
 ) -> Arrays:
     plan, sigma = settings.plan(min_cohort), settings.sigma(min_cohort)
     if plan.shared_over > 1:
         check_shareable(received, settings.clip_norm, sigma)
-    ledger.check_round(Account.UPDATE, run_name, plan)
+    ledger.check_round(Account.UPDATE, training_id, plan)
     arrays = noised_model(received, run().arrays, settings.clip_norm, sigma)
-    ledger.charge_round(Account.UPDATE, run_name, plan)
+    ledger.charge_round(Account.UPDATE, training_id, plan)
     return arrays
 
 

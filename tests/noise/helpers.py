@@ -30,7 +30,7 @@ def protected(
         training=training,
         received={"w": np.zeros(1)} if received is None else received,
         min_cohort=min_cohort,
-        training_id=training_id,
+        training_id=training_id or str(context(**config).run_id),
     )
 
 

@@ -39,6 +39,7 @@ def reply(last_line=None):
         training=True,
         received=MODEL,
         min_cohort=3,
+        training_id="1",
     )
 
 

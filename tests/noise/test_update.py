@@ -222,6 +222,7 @@ protect(
     lambda: Outcome(1, 1, model, {}),
     noise=UpdateNoise(epsilon=2, delta=1e-5, clip_norm=1, rounds=1),
     context=Context(1, 1, {}, RecordDict(), {}), training=True, received=model, min_cohort=3,
+    training_id="1",
 )
 main(["budget"])
 """
