@@ -45,9 +45,11 @@ def test_a_plain_server_gets_an_error_that_names_the_strategy():
 
 def test_nodes_without_the_mod_never_get_a_model_to_train():
     toy = Toy(mods=[])
-    with MemoryGrid(toy.app) as grid, pytest.raises(TrainingError, match="Mend the") as error:
+    with (
+        MemoryGrid(toy.app) as grid,
+        pytest.raises(TrainingError, match="Put BlindedPaillierMod") as error,
+    ):
         train(grid)
-    assert "lacks the mod" in str(error.value)
     assert "Add nodes" not in str(error.value)
     assert toy.calls == []
 
@@ -102,7 +104,7 @@ def test_a_stray_array_fails_the_node_and_is_not_sent():
 
 
 def test_text_and_arrays_beside_the_metrics_stay_on_the_node(caplog):
-    caplog.set_level("INFO", "flwr")
+    caplog.set_level("DEBUG", "flwr")
 
     def handler(message, context):
         evaluating = message.metadata.message_type == "evaluate"

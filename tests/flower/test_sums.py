@@ -52,7 +52,11 @@ def test_arrays_and_metrics_are_summed_under_their_names_and_none_is_seen(cipher
         }
 
     def values(node):
-        return {"rows": 2**60 + node, "bins": [node, -5, 0], "total": 1234.567 * (node + 1)}
+        return {
+            "rows": 0x1234_5678_9ABC_DEF0 + node,
+            "bins": [node, -5, 0],
+            "total": 1234.567 * (node + 1),
+        }
 
     def reply(node):
         return {
@@ -66,7 +70,7 @@ def test_arrays_and_metrics_are_summed_under_their_names_and_none_is_seen(cipher
         total = ask(grid, cipher=cipher)
     assert set(total) == {"a/b", "stats", "more"}
     assert dict(total["more"]) == {"rows": 3}
-    assert repr(total["stats"]["rows"]) == repr(3 * 2**60 + 3)
+    assert repr(total["stats"]["rows"]) == repr(3 * 0x1234_5678_9ABC_DEF0 + 3)
     assert total["stats"]["bins"] == [3, -15, 0]
     assert total["stats"]["total"] == pytest.approx(6 * 1234.567, rel=1e-11)
     for name, array in to_arrays(total["a/b"]).items():
@@ -81,7 +85,10 @@ def test_arrays_and_metrics_are_summed_under_their_names_and_none_is_seen(cipher
     for node in range(3):
         assert arrays(node)["floats"][0].tobytes() not in traffic
         assert struct.pack("<d", values(node)["total"]) not in traffic
-        assert not any((2**60 + node).to_bytes(8, order) in traffic for order in ("big", "little"))
+        assert not any(
+            (0x1234_5678_9ABC_DEF0 + node).to_bytes(8, order) in traffic
+            for order in ("big", "little")
+        )
 
 
 def test_a_named_query_is_summed_twice_with_a_marked_blinder_that_adds_nothing():
