@@ -182,11 +182,15 @@ def play(seed):
 
 
 def resume(server, rounds):
-    """Once the faults are over, the training can be finished, unless every node lost the key."""
+    """Once the faults are over, the training can be finished, unless the nodes lost the key."""
     network, training = server.network, server.training
     network.calm_down()
-    keys = [table for node in network.nodes for table in node.folder.keys.values()]
-    if training.key and not any("private-key" in table for table in keys):
+    key_id = training.key and bytes.fromhex(training.key.id)
+    tables = [node.folder.keys.get(key_id, {}) for node in network.nodes]
+    holders = [
+        node for node, table in zip(network.nodes, tables, strict=True) if "private-key" in table
+    ]
+    if training.key and not holders:
         with pytest.raises(TrainingError, match="holds the model key"):
             server.play(rounds)
         return
@@ -195,6 +199,10 @@ def resume(server, rounds):
     try:
         server.succeeds(rounds)
     except TrainingError:
+        # A closed key is not passed on, and it takes two training nodes to reveal the model.
+        closed = any("closed" in table for table in tables)
+        if closed and sum(not node.policy.marked_blinder for node in holders) < 2:
+            return
         if not unjudged:
             raise
         assert "spoiled" in server.failed[rounds] or "poisoned" in server.failed[rounds]
