@@ -65,7 +65,7 @@ def examine(strategy: Any, method: str, options: Options) -> Needs:
     The user's own code is not judged here. It runs, and fails if it reads what is hidden.
     """
     layers = [strategy]
-    while hasattr(inner := getattr(layers[-1], "strategy", None), method) and inner not in layers:
+    while (inner := _wrapped_by(layers[-1], method)) is not None and inner not in layers:
         layers.append(inner)
     kinds = [_flowers_classes(layer, method) for layer in layers]
     everything, name = set().union(*kinds), type(strategy).__name__
@@ -106,6 +106,14 @@ def examine(strategy: Any, method: str, options: Options) -> Needs:
 def has_flowers_own(layers: Collection[Any], method: str) -> bool:
     """Tell whether no code of the user's runs when this method is called."""
     return all(is_flowers(getattr(layer, method)) for layer in layers)
+
+
+def _wrapped_by(layer: Any, method: str) -> Any:
+    """Return its ``strategy``, or the only strategy that a class without an aggregation holds."""
+    if hasattr(named := getattr(layer, "strategy", None), method):
+        return named
+    held = [value for value in vars(layer).values() if hasattr(type(value), method)]
+    return held[0] if len(held) == 1 and not _flowers_classes(layer, method) else None
 
 
 def _flowers_classes(strategy: Any, method: str) -> set[str]:

@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.clientapp import ClientApp
 from flwr.common import parameters_to_ndarrays
 from flwr.server import strategy as older
-from flwr.serverapp.strategy import FedAvg, Result
+from flwr.serverapp.strategy import FedAvg, Result, Strategy
 from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 
 from flower_ppfl import load_model
@@ -115,9 +115,32 @@ class Idling(FedAvg):
         return super().configure_train(server_round, *args) if server_round < 2 else []
 
 
+class Delegating(Strategy):
+    def __init__(self):
+        self._inner = FedAvg()
+
+    def configure_train(self, *args):
+        return self._inner.configure_train(*args)
+
+    def aggregate_train(self, *args):
+        return self._inner.aggregate_train(*args)
+
+    def configure_evaluate(self, *args):
+        return self._inner.configure_evaluate(*args)
+
+    def aggregate_evaluate(self, *args):
+        return self._inner.aggregate_evaluate(*args)
+
+    def summary(self):
+        self._inner.summary()
+
+
 @pytest.mark.parametrize(
     "kind",
-    [FromZero, Stopping, Polling, Copying, ReadingAtTheEnd, PassingOn, PassingKeywords, Idling],
+    [
+        *(FromZero, Stopping, Polling, Copying, ReadingAtTheEnd),
+        *(PassingOn, PassingKeywords, Idling, Delegating),
+    ],
 )
 def test_a_loop_runs_with_the_model_hidden(kind):
     ours = App().ours(kind(), 3)
