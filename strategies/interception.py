@@ -1,17 +1,29 @@
 """Standing between a strategy and its callers, for the length of a run."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from flower_ppfl.flower_internals import is_flowers
+from flower_ppfl.strategies.compatibility import Needs
 
 Hooks = Mapping[str, Callable[..., Any]]
 """By method name. Each is called with the method that it stands before, then the arguments."""
 
 
 @contextmanager
-def before_flower(strategy: Any, hooks: Hooks) -> Iterator[None]:
+def served_from_below(needs: Needs, averaging: Hooks, noising: Hooks) -> Iterator[None]:
+    """Stand before Flower's FedAvg and its noise wrapper, where the strategy has them."""
+    with ExitStack() as stack:
+        if needs.averages:
+            stack.enter_context(_before_flower(needs.core, averaging))
+        if needs.noising:
+            stack.enter_context(_before_flower(needs.noising, noising))
+        yield
+
+
+@contextmanager
+def _before_flower(strategy: Any, hooks: Hooks) -> Iterator[None]:
     """Put a class between the user's subclasses and Flower's, to get their ``super()`` calls."""
     original = type(strategy)
     base = next(kind for kind in original.__mro__ if is_flowers(kind))

@@ -1,7 +1,7 @@
 """The rounds of a strategy of Flower's older API."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,7 @@ from flower_ppfl.strategies.cohort import Cohort
 from flower_ppfl.strategies.compatibility import has_flowers_own
 from flower_ppfl.strategies.global_model import altered_model
 from flower_ppfl.strategies.hidden import source_of
-from flower_ppfl.strategies.interception import before_flower, replaced
+from flower_ppfl.strategies.interception import Hooks, replaced, served_from_below
 from flower_ppfl.strategies.legacy_clients import TrainersOnly
 from flower_ppfl.strategies.legacy_replies import FUNCTIONS, OK, to_parameters
 from flower_ppfl.strategies.run import Run
@@ -53,23 +53,14 @@ class Rounds:
         self.model = run.models.newest() if run.resumed else initial
         self._last_central = 0
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        needs = self._run.needs
-        with ExitStack() as stack:
-            if needs.averages:
-                hooks: dict[str, Callable[..., Any]] = {
-                    "configure_fit": partial(self._sample, Phase.TRAIN),
-                    "configure_evaluate": partial(self._sample, Phase.EVALUATE),
-                    "aggregate_fit": self._serve_fit,
-                    "aggregate_evaluate": self._serve_evaluate,
-                }
-                stack.enter_context(before_flower(needs.core, hooks))
-            if needs.noising:
-                stack.enter_context(
-                    before_flower(needs.noising, {"aggregate_fit": self._serve_noise})
-                )
-            yield
+    def installed(self) -> AbstractContextManager[None]:
+        hooks: Hooks = {
+            "configure_fit": partial(self._sample, Phase.TRAIN),
+            "configure_evaluate": partial(self._sample, Phase.EVALUATE),
+            "aggregate_fit": self._serve_fit,
+            "aggregate_evaluate": self._serve_evaluate,
+        }
+        return served_from_below(self._run.needs, hooks, {"aggregate_fit": self._serve_noise})
 
     def play(self, number: int) -> None:
         if tasks := self._configure(Phase.TRAIN, number):

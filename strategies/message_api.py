@@ -6,7 +6,7 @@ Flower's sampling and aggregation are met from below, so that subclasses run as 
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from flower_ppfl.strategies.aggregation import Aggregation
 from flower_ppfl.strategies.cohort import Cohort
 from flower_ppfl.strategies.compatibility import has_flowers_own
 from flower_ppfl.strategies.global_model import altered_model
-from flower_ppfl.strategies.interception import before_flower, replaced
+from flower_ppfl.strategies.interception import Hooks, replaced, served_from_below
 from flower_ppfl.strategies.message_replies import (
     FUNCTIONS,
     content_of,
@@ -76,19 +76,13 @@ class Seam:
     @contextmanager
     def installed(self) -> Iterator[None]:
         needs = self._run.needs
-        with ExitStack() as stack:
-            if needs.averages:
-                hooks: dict[str, Callable[..., Any]] = {
-                    "configure_train": partial(self._sample, Phase.TRAIN),
-                    "configure_evaluate": partial(self._sample, Phase.EVALUATE),
-                    "aggregate_train": self._serve_train,
-                    "aggregate_evaluate": self._serve_evaluate,
-                }
-                stack.enter_context(before_flower(needs.core, hooks))
-            if needs.noising:
-                stack.enter_context(
-                    before_flower(needs.noising, {"aggregate_train": self._serve_noise})
-                )
+        hooks: Hooks = {
+            "configure_train": partial(self._sample, Phase.TRAIN),
+            "configure_evaluate": partial(self._sample, Phase.EVALUATE),
+            "aggregate_train": self._serve_train,
+            "aggregate_evaluate": self._serve_evaluate,
+        }
+        with served_from_below(needs, hooks, {"aggregate_train": self._serve_noise}):
             outer = needs.layers[0]
             wrappers = {
                 "configure_train": partial(self._configure, Phase.TRAIN, outer.configure_train),
@@ -98,8 +92,8 @@ class Seam:
                 "aggregate_train": partial(self._aggregate_train, outer.aggregate_train),
                 "aggregate_evaluate": partial(self._aggregate_evaluate, outer.aggregate_evaluate),
             }
-            stack.enter_context(replaced(outer, wrappers))
-            yield
+            with replaced(outer, wrappers):
+                yield
 
     # What the strategy's loop calls.
 
