@@ -20,7 +20,7 @@ experiments: $(INSTALLED)
 	$(BIN)/python -m experiments $(ARGS)
 
 test: $(TEST_TOOLS)
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-long: $(TEST_TOOLS)
 	$(BIN)/pytest -n 2 -m long $(ARGS)

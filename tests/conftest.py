@@ -35,6 +35,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_modifyitems(items):
+    """Tests that start real processes take minutes, so none may be left to run alone at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("demo", "deployment", "examples"))
+
+
 def _skipped_for_an_extra(report, error, node):
     """It stays a failure if the core or an adapter wanted the package: they must do without."""
     if isinstance(error, pytest.Collector.CollectError):
