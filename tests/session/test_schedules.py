@@ -4,6 +4,7 @@ A seed fixes a run's options and its faults. Keys, nonces and samples still come
 """
 
 import copy
+import os
 import random
 from collections import Counter, defaultdict
 from functools import partial
@@ -20,6 +21,7 @@ from flower_ppfl.errors import TrainingError
 from tests.session.network import Network, Server, assert_close, set_policy
 from tests.session.nodes import Folder, damaged, flip_a_bit
 
+SCHEDULES = int(os.environ.get("SCHEDULES", "1000"))
 PASSING = [
     *("lose request", "damage request", "lose reply", "damage reply", "late", "very late"),
     *("double", "replay", "restart", "reconnect", "lose secrets", "lose all"),
@@ -224,7 +226,7 @@ def require_true_results(server):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 40)) for seed in range(1000)]
+    "seed", [pytest.param(n, marks=[pytest.mark.long] * (n >= 40)) for n in range(SCHEDULES)]
 )
 def test_a_run_ends_with_the_true_last_model_or_an_error_from_which_it_resumes(seed):
     assert play(seed)
