@@ -1,6 +1,7 @@
 """The user's ClientApp, as the protocol sees it during one message."""
 
 import copy
+import gc
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 # A SuperNode saves an app's state after the reply has left, and the next message does not wait.
 _LARGE_STATE_BYTES = 20 * 2**20
+# From here on, a garbage collection takes little time beside the encryption.
+_LARGE_MODEL_BYTES = 2**26
 
 InputsOption = Callable[[Context], Mapping[str, str]] | None
 
@@ -134,6 +137,8 @@ class AppHost:
             model.clear()
             outcome = replies.read_reply(self._call_app(sent), order, names, self.options.public)
             outline.extend(outcome.records)
+            if sum(array.nbytes for array in outcome.arrays.values()) > _LARGE_MODEL_BYTES:
+                gc.collect()  # Flower's views of a message are cycles, which hold its model.
             return outcome
 
         outcome = protect(
