@@ -16,6 +16,8 @@ from flwr.serverapp.strategy import FedAvg
 from flower_ppfl import load_model
 from flower_ppfl.core import storage
 from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.state.node import KEY_FILE
+from flower_ppfl.core.state.table import open_table
 from flower_ppfl.errors import StorageError, TrainingError
 from flower_ppfl.flower_records import PACKET_RECORD, find_packet, packet_record
 from tests.apps import (
@@ -190,6 +192,11 @@ class Unreliable(Eventful):
         return [(delay, reply) for reply in replies]
 
 
+def holds_the_key(node):
+    with open_table(folder_of(node) / "keys" / journal().training_id / KEY_FILE) as table:
+        return table.get("private-key") is not None
+
+
 @pytest.mark.parametrize(
     "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 6)) for seed in range(100)]
 )
@@ -225,6 +232,14 @@ def test_the_result_and_the_journal_are_true_whatever_befalls_the_messages(seed)
     elif rounds := max(models):
         # The checkpoint has the last good model, and a calm run hands it over.
         with MemoryGrid(Toy().app, configs) as grid:
-            result = train(grid, rounds=rounds, resume=journal().training_id, **options)
+            trainers = [node for node in grid.nodes if "ppfl-role" not in node.config]
+            holders = sum(map(holds_the_key, trainers))
+            try:
+                result = train(grid, rounds=rounds, resume=journal().training_id, **options)
+            except TrainingError as error:
+                # Revealing takes two holders of the closed key. The error's remedy must work.
+                assert (holders, options["reveal"]) == (1, "final")
+                assert "load_model" in str(error)
+                assert_same(load_model(), models[rounds])
     if result is not None:
         assert_same(load_model() if options["reveal"] == "never" else result.arrays, models[rounds])

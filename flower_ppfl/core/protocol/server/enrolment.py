@@ -111,7 +111,10 @@ class Enrolment:
         if (present := len(self.trainers if blinded else self.key_holders)) >= needed:
             return None
         if self._key_closed:
-            return f"Too few nodes hold the key, and {m.Reason.CLOSED.value}. Start a new training."
+            return (
+                "The key is closed, so it is not passed on, and too few nodes hold it. Restore "
+                "key.sqlite on another node, or call flower_ppfl.load_model() on one that has it."
+            )
         return self._too_few(present, needed)
 
     def _forget_former_blinders(self) -> None:
