@@ -23,7 +23,7 @@ test: $(TEST_TOOLS)
 	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-long: $(TEST_TOOLS)
-	$(BIN)/pytest -n 2 -m long $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal -m long $(ARGS)
 
 test-versions: $(FLOWERS:%=$(VENV)/flower-%/.installed)
 	for venv in $(^D); do \
