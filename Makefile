@@ -19,8 +19,12 @@ demo: $(INSTALLED)
 experiments: $(INSTALLED)
 	$(BIN)/python -m experiments $(ARGS)
 
+# The workers already fill the cores, and these libraries' idle threads spin.
+test test-long test-versions: export OPENBLAS_NUM_THREADS = 1
+test test-long test-versions: export MKL_NUM_THREADS = 1
+
 test: $(TEST_TOOLS)
-	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-long: $(TEST_TOOLS)
 	$(BIN)/pytest -n 3 --dist worksteal -m long $(ARGS)

@@ -84,6 +84,7 @@ def test_the_southeast_university_layout_trains(accuracy, seu_folder):
     assert accuracy(open_source(str(seu_folder), print), Scenario("device", 1)) > 0.9
 
 
+@pytest.mark.long
 def test_the_experiments_without_flower_run(tmp_path):
     centralised, noise, anchoring = run_quickly(tmp_path, "centralised", "noise", "anchoring")
     assert min(centralised["centralised"][0][0]) > 0.9

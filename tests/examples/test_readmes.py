@@ -82,6 +82,7 @@ def test_quickstart_saves_a_model_that_has_learnt(follow, ppfl_home):
     assert reported > 0.9
 
 
+@pytest.mark.long
 def test_numpy_only_finds_the_coefficients_without_any_extra(follow, ppfl_home, tmp_path):
     (tmp_path / "absent").mkdir()
     for name in ("torch", "web3", "scipy", "opendp"):
@@ -91,12 +92,14 @@ def test_numpy_only_finds_the_coefficients_without_any_extra(follow, ppfl_home, 
     assert output.endswith("[ 2.  -3.   0.5]\n")
 
 
+@pytest.mark.long
 def test_legacy_app_finds_the_mean(follow, ppfl_home):
     _, output = follow("legacy")
     finished_run(ppfl_home, output)
     assert "The sites' mean temperature is about 65." in output
 
 
+@pytest.mark.long
 def test_statistics_are_those_of_the_pooled_readings(follow):
     folder, output = follow("statistics")
     load = runpy.run_path(folder / "site_statistics" / "client_app.py")["load_temperatures"]
@@ -110,7 +113,8 @@ def test_statistics_are_those_of_the_pooled_readings(follow):
     assert f"60 to 70: {np.sum((pooled >= 60) & (pooled < 70))}\n" in shown
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("real", [False, True])
 def test_factory_goes_from_readings_to_a_report_and_a_detector(follow, request, real):
     data = request.getfixturevalue("shared_data") / "skab" if real else ""
     folder, output = follow("factory", DATA=str(data))

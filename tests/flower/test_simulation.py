@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from flower_ppfl.demo.superlink import command_for
 from flower_ppfl.demo.supervisor import require_success, supervised
@@ -10,6 +11,7 @@ from tests.apps import journal
 from tests.flower import resnet
 
 
+@pytest.mark.long
 def test_resnet_18_matches_fedavg_after_two_rounds(ppfl_home, tmp_path):
     output = tmp_path / "model.npz"
     command = command_for(resnet.__name__, resnet.NODES, {"output": str(output)})
