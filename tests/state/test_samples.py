@@ -1,7 +1,7 @@
 """What a release stored opens in every later one. Never write these samples again; add others.
 
 Each sample is the folder of a server and three nodes, whose run of the toy app stopped as round 3
-began. Their keys protect nothing.
+began, or ended after round 2 where the name says "revealed". Their keys protect nothing.
 """
 
 import json
@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from flower_ppfl import load_model
+from flower_ppfl.clients import BlindedPaillierMod
 from flower_ppfl.core.state.array_file import read_arrays
 from flower_ppfl.core.state.checkpoint import CheckpointStore
 from flower_ppfl.core.state.identity import load_identity
@@ -28,7 +29,7 @@ from tests.grid import MemoryGrid
 SAMPLES = Path(__file__).parents[1] / "samples" / "state"
 
 
-@pytest.fixture(params=["v1", "v1-hybrid", "v2"])
+@pytest.fixture(params=["v1", "v1-hybrid", "v2", "v2-hybrid"])
 def home(request, ppfl_home):
     return shutil.copytree(SAMPLES / request.param, ppfl_home)
 
@@ -57,11 +58,27 @@ def checkpoint(home):
 
 @pytest.mark.parametrize(("reveal", "rounds"), [("final", 2), ("final", 4), ("every-round", 4)])
 def test_the_training_resumes_with_its_keys_identities_and_roster(home, reveal, rounds):
-    toy, config = Toy(), {"ppfl-roster": str(home / "roster.json"), "ppfl-allow-loosening": True}
+    toy = Toy(mods=[BlindedPaillierMod(inputs=lambda context: {"signals": "heat, flow"})])
+    config = {"ppfl-roster": str(home / "roster.json"), "ppfl-allow-loosening": True}
     with MemoryGrid(toy.app, [config] * 3) as grid:
         result = train(grid, rounds=rounds, resume=True, reveal=reveal)
     assert [call.round for call in toy.calls] == sorted([*range(3, rounds + 1)] * 3)
     assert_same(result.arrays, fedavg(rounds), 2e-7)
+
+
+def test_a_training_whose_models_the_server_read_resumes(ppfl_home):
+    shutil.copytree(SAMPLES / "v2-every-round", ppfl_home)
+    with MemoryGrid(Toy().app) as grid:
+        result = train(grid, rounds=4, resume=True, reveal="every-round")
+    assert_same(result.arrays, fedavg(4), 2e-7)
+
+
+def test_a_revealed_training_gives_its_model_again(ppfl_home):
+    shutil.copytree(SAMPLES / "v2-revealed", ppfl_home)
+    [training] = ppfl_home.glob("server/trainings/*")
+    assert_same(load_model(), fedavg(2), 2e-7)
+    with MemoryGrid(Toy().app) as grid:
+        assert_same(train(grid, resume=training.name).arrays, fedavg(2), 2e-7)
 
 
 def test_the_model_loads(home):
