@@ -36,6 +36,7 @@ InputsOption = Callable[[Context], Mapping[str, str]] | None
 class ModOptions:
     noise: NoiseOption
     public: frozenset[str]
+    counts: frozenset[str]
     sums: frozenset[str]
     inputs: InputsOption
 
@@ -124,7 +125,7 @@ class AppHost:
         return outcome
 
     def _update(self, order: Work, model: Arrays) -> Outcome:
-        attempt, names = order.attempt, list(model)
+        attempt, names, options = order.attempt, list(model), self.options
         # The noise depends on the phase, so a train function must not run as an evaluation.
         if self.message.metadata.message_type.partition(".")[0] != attempt.phase:
             raise Refused(Reason.MALFORMED, "the order came in a message of the wrong type")
@@ -135,7 +136,9 @@ class AppHost:
             # The app gets the only copy, and noise keeps what it needs, so training has the room.
             sent = {order.record_name: to_record(model)} if order.record_name else {}
             model.clear()
-            outcome = replies.read_reply(self._call_app(sent), order, names, self.options.public)
+            outcome = replies.read_reply(
+                self._call_app(sent), order, names, options.public, options.counts
+            )
             outline.extend(outcome.records)
             if sum(array.nbytes for array in outcome.arrays.values()) > _LARGE_MODEL_BYTES:
                 gc.collect()  # Flower's views of a message are cycles, which hold its model.

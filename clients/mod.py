@@ -52,6 +52,9 @@ class BlindedPaillierMod:
     public : iterable of str, optional
         Names of metrics and ConfigRecords that the server may read. ``"num-examples"`` it always
         may; any other ``weighted_by_key`` must be named.
+    counts : iterable of str, optional
+        Names of integer metrics that the server gets the sum of. Of any other metric it gets the
+        weighted mean. All nodes must name the same ones.
     sums : iterable of str, optional
         Message types, such as ``"query"``, whose replies `secure_sum` may add up.
     allow : iterable of str, optional
@@ -69,6 +72,7 @@ class BlindedPaillierMod:
         *,
         noise: NoiseOption = None,
         public: Iterable[str] = (),
+        counts: Iterable[str] = (),
         sums: Iterable[str] = (),
         allow: Iterable[str] = (),
         max_share: float = DEFAULT_MAX_SHARE,
@@ -80,7 +84,9 @@ class BlindedPaillierMod:
                 f"{min(both)!r} is in both sums and allow, so the server could read each node's "
                 "reply. Remove it from allow."
             )
-        self._options = ModOptions(noise, _names("public", public), summed, inputs)
+        self._options = ModOptions(
+            noise, _names("public", public), _names("counts", counts), summed, inputs
+        )
         self._max_share = checked_share("max_share", max_share)
 
     def __call__(

@@ -8,6 +8,7 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
 from flower_ppfl.core.protocol.messages import Phase, Reason, Record, RecordKind, Work
+from flower_ppfl.core.protocol.metrics import as_list
 from flower_ppfl.core.protocol.node.policy import Refused
 from flower_ppfl.core.protocol.outcome import Arrays, Outcome
 from flower_ppfl.core.protocol.outline import pack_public, public_values
@@ -32,7 +33,11 @@ def require_public_weight(order: Work, public: Collection[str]) -> None:
 
 
 def read_reply(
-    reply: Message, order: Work, array_names: Sequence[str], public: Collection[str]
+    reply: Message,
+    order: Work,
+    array_names: Sequence[str],
+    public: Collection[str],
+    counts: Collection[str],
 ) -> Outcome:
     content, training = _content(reply), order.attempt.phase is Phase.TRAIN
     if prefix := LEGACY_REPLIES.get(order.record_name):
@@ -45,6 +50,11 @@ def read_reply(
             f"The reply's MetricRecord needs one finite number under {order.weight_key!r}, which "
             "is the strategy's weighted_by_key."
         )
+    counted = {LEGACY_METRIC + name if prefix else name: name for name in counts}
+    metrics = {
+        key: _count(counted[key], value) if key in counted else _floats(value)
+        for key, value in metrics.items()
+    }
     arrays = _model(content, array_names) if training else {}
     return Outcome(weight, int(weight), arrays, metrics, records=tuple(records))
 
@@ -79,6 +89,20 @@ def without_values(records: Sequence[Record], weight_key: str) -> tuple[Record, 
         for record in records
         if record.kind is not RecordKind.CONFIG
     )
+
+
+def _count(name: str, value: Any) -> Any:
+    if not all(isinstance(number, int) for number in as_list(value)):
+        raise DataError(
+            f"{name!r} is in the mod's counts, so it must be an integer. Report it with int(), or "
+            "remove it from counts."
+        )
+    return value
+
+
+def _floats(value: Any) -> float | list[float]:
+    """An upload says which metrics are integers, and only counts may show that."""
+    return list(map(float, value)) if isinstance(value, list) else float(value)
 
 
 def _content(reply: Message) -> RecordDict:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from flower_ppfl.core.protocol import metrics
-from flower_ppfl.core.protocol.messages import Form, Record
+from flower_ppfl.core.protocol.messages import Record
+from flower_ppfl.core.protocol.metrics import Form
 from flower_ppfl.core.protocol.outcome import Metrics
 from flower_ppfl.core.protocol.outline import public_values
 from flower_ppfl.core.protocol.server.collection import Collection
@@ -95,11 +96,6 @@ class Cohort:
                         )
                 outlines.append(Outline(record, public, hidden))
             yield outlines
-
-    def wanted_forms(self, function: Function, decided: Mapping[str, Form]) -> dict[str, Form]:
-        uploads = self.collection.uploads.values()
-        undecided = [m for m in metrics.common(uploads) if m.integer and m.name not in decided]
-        return metrics_function.wanted_forms(function, [u.metrics for u in uploads], undecided)
 
     def results(self, function: Function) -> dict[str, Any]:
         """Return what the function would for the true values, as far as the totals settle it."""

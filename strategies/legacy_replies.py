@@ -24,15 +24,7 @@ FUNCTIONS = {
 
 
 def api_of(needs: Needs) -> Api:
-    def metrics_function(cohort: Cohort) -> Function | None:
-        each = [metrics for _, metrics in values_of(cohort, {})]
-        return user_function(needs.core, cohort.collection.phase, each)
-
-    return Api(
-        LEGACY_WEIGHT,
-        lambda record, key: key if record == "loss" else LEGACY_METRIC + key,
-        metrics_function,
-    )
+    return Api(LEGACY_WEIGHT, lambda record, key: key if record == "loss" else LEGACY_METRIC + key)
 
 
 class HidingEvaluateRes(EvaluateRes):

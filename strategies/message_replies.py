@@ -18,13 +18,7 @@ FUNCTIONS = {Phase.TRAIN: "train_metrics_aggr_fn", Phase.EVALUATE: "evaluate_met
 
 
 def api_of(needs: Needs) -> Api:
-    weight_key = getattr(needs.core, "weighted_by_key", "num-examples")
-
-    def metrics_function(cohort: Cohort) -> Function | None:
-        contents = [content_of(outlines, ArrayRecord()) for outlines in cohort.outlines({})]
-        return user_function(needs.core, cohort.collection.phase, contents, weight_key)
-
-    return Api(weight_key, lambda record, key: key, metrics_function)
+    return Api(getattr(needs.core, "weighted_by_key", "num-examples"), lambda record, key: key)
 
 
 def content_of(outlines: Sequence[Outline], arrays: ArrayRecord) -> RecordDict:

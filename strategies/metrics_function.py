@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flower_ppfl.core.protocol.messages import Form, Metric
-from flower_ppfl.core.protocol.metrics import Total
+from flower_ppfl.core.protocol.messages import Metric
+from flower_ppfl.core.protocol.metrics import Form, Total
 from flower_ppfl.errors import HiddenValueError
 from flower_ppfl.strategies.rehearsal import Reach, captured_output
 from flower_ppfl.strategies.splits import Columns, Members, Split, Splits
@@ -91,32 +91,6 @@ class _Rehearsal:
             stored = self.reach.restore()
         printed = list(_leaves(output.getvalue(), _DEPTH))
         return _Trial(results, list(_leaves(stored, _DEPTH)), printed, split.reach)
-
-
-def wanted_forms(
-    function: Function, members: Members, undecided: Sequence[Metric]
-) -> dict[str, Form]:
-    """Tell for each of these integer metrics whether more results rest on its mean or its sum."""
-    if not undecided:
-        return {}
-    weights = [10 * (index + 1) for index in range(len(members))]
-    rehearsal, base = (
-        _Rehearsal(function, weights, members),
-        Splits(weights, members, {}).arbitrary(),
-    )
-    if (first := rehearsal.run(Split(base), integers=True)) is None:
-        return {}
-    forms = {}
-    for metric in undecided:
-        kept = {}
-        # The first weight is half the second, so each shift keeps one total and changes the other.
-        for form, shift in {Form.MEAN: (60, -30), Form.SUM: (45, -45)}.items():
-            column = base[metric.name].copy()
-            column[:2] += np.reshape(shift, (2, 1))
-            other = rehearsal.run(Split(base | {metric.name: column}), integers=True)
-            kept[form] = len(_agreed(first, [other])) if other else 0
-        forms[metric.name] = Form.SUM if kept[Form.SUM] > kept[Form.MEAN] else Form.MEAN
-    return forms
 
 
 def true_results(

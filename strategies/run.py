@@ -22,7 +22,6 @@ from flower_ppfl.strategies.compatibility import Needs
 from flower_ppfl.strategies.global_model import ModelExchange
 from flower_ppfl.strategies.incentives import GuardedHook
 from flower_ppfl.strategies.journal import JournalWriter
-from flower_ppfl.strategies.metrics_function import Function
 from flower_ppfl.strategies.options import Options, checked_timeout
 from flower_ppfl.strategies.training import open_training
 from flower_ppfl.strategies.transport import GridTransport
@@ -42,8 +41,6 @@ class Api:
     weight_key: str
     metric_name: Callable[[str, str], str]
     """Gives the blinded name of a record's key."""
-    metrics_function: Callable[[Cohort], Function | None]
-    """Gives the user's own function for the cohort's phase, if there is one."""
 
 
 class Run:
@@ -268,9 +265,7 @@ class Run:
         return Cohort(collection, server_round, self._api.metric_name, self._explained)
 
     def _unblind(self, cohort: Cohort) -> Cohort:
-        function = self._api.metrics_function(cohort) if cohort.members else None
-        forms = cohort.wanted_forms(function, self.session.training.forms) if function else {}
-        self.session.unblind(cohort.collection, forms)
+        self.session.unblind(cohort.collection)
         self._note_metrics(cohort)
         self._report_verdicts()
         return cohort

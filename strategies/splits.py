@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_ppfl.core.protocol.messages import Form, Metric
-from flower_ppfl.core.protocol.metrics import Total
+from flower_ppfl.core.protocol.messages import Metric
+from flower_ppfl.core.protocol.metrics import Form, Total
 
 Members = Sequence[Sequence[Metric]]
 Columns = dict[str, NDArray[Any]]

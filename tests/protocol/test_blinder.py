@@ -14,8 +14,6 @@ from flower_ppfl.core.protocol.node.blinder import Blinder
 from flower_ppfl.core.protocol.node.policy import Policy, Refused
 from tests.protocol.scene import ATTEMPT, CONDITIONS, DEADLINE, node_in
 
-MEAN, SUM = (m.Opening("errors", None, form) for form in m.Form)
-
 
 class Scene:
     def __init__(self, folder, key):
@@ -29,14 +27,14 @@ class Scene:
         blinders = (m.Blinder(self.node.identity.public, secret_id),)
         self.attempt = replace(ATTEMPT, key_id=blinding.key_id(key), blinders=blinders)
 
-    def question(self, numbers, weights=(10,) * 5, first=CONDITIONS, opening=MEAN, **changes):
+    def question(self, numbers, weights=(10,) * 5, first=CONDITIONS, **changes):
         attempt, tickets = replace(self.attempt, **changes), []
         for number, weight in zip(numbers, weights, strict=False):
             member = m.Member(self.members[number].identity.public, os.urandom(16), float(weight))
             conditions = CONDITIONS if tickets else first
             mac = blinding.ticket_mac(self.secrets[number], attempt, member, conditions)
             tickets.append(m.Ticket(member, conditions, (mac,)))
-        return m.Question(attempt, tuple(tickets), (opening,))
+        return m.Question(attempt, tuple(tickets), (m.Opening("errors", None),))
 
     def ask(self, question):
         try:
@@ -81,15 +79,6 @@ def test_of_cohorts_asked_at_once_only_one_is_answered(scene):
     questions = [scene.question([0, 1, 2 + number % 3]) for number in range(8)]
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(scene.ask, questions)).count(m.Reason.ANSWERED) == 7
-
-
-def test_one_form_of_a_metric_is_opened_in_a_whole_training(scene):
-    question = scene.question([0, 1, 2])
-    with pytest.raises(Exception, match="two with one name"):
-        scene.ask(replace(question, openings=(MEAN, SUM)))
-    assert scene.answers(question)
-    for later in [{"round": 2}, {"phase": m.Phase.EVALUATE}]:
-        assert scene.ask(scene.question([0, 1, 2], opening=SUM, **later)) is m.Reason.ANSWERED
 
 
 def test_a_model_is_evaluated_once_whatever_the_round_is_called(scene):

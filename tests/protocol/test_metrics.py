@@ -16,7 +16,7 @@ SLOT_BYTES = 72
 MODULUS = 2 ** (8 * SLOT_BYTES)
 
 
-def blinded(reports, blinders=2, form=m.Form.MEAN):
+def blinded(reports, blinders=2):
     """Return the uploads, the openings and each blinder's masks."""
     uploads, sources = [], [[] for _ in range(blinders)]
     for weight, values in reports:
@@ -26,12 +26,12 @@ def blinded(reports, blinders=2, form=m.Form.MEAN):
         uploads.append(m.Upload(m.Ticket(member, CONDITIONS, ()), None, (), described, data, b""))
         for known, secret in zip(sources, secrets, strict=True):
             known.append((secret, member.nonce))
-    openings = [m.Opening(one.name, one.length, form) for one in metrics.common(uploads)]
+    openings = [m.Opening(one.name, one.length) for one in metrics.common(uploads)]
     return uploads, openings, [metrics.summed_masks(known, ATTEMPT, openings) for known in sources]
 
 
-def totals(reports, blinders=2, answering=2, form=m.Form.MEAN):
-    uploads, openings, masks = blinded(reports, blinders, form)
+def totals(reports, blinders=2, answering=2):
+    uploads, openings, masks = blinded(reports, blinders)
     opened = metrics.unblind(uploads, openings, masks[:answering], summing=False)
     return {name: total.value for name, total in opened.items()}
 
@@ -39,7 +39,7 @@ def totals(reports, blinders=2, answering=2, form=m.Form.MEAN):
 def servers_slot(reports):
     """All that the server holds of the one metric, once it is unblinded."""
     uploads, [opening], [masks] = blinded(reports, 1)
-    slots = [metrics.parse(upload)[opening][0] for upload in uploads]
+    slots = [metrics.parse(upload)[opening.name][0] for upload in uploads]
     return (sum(slots) - blinding.unpack_residues(masks, 1, MODULUS)[0]) % MODULUS
 
 
@@ -61,13 +61,13 @@ def test_equal_values_come_back_as_they_were_written(value):
 
 @given(st.lists(st.tuples(st.floats(1, 1e6), st.integers(-(2**63), 2**64)), min_size=2, max_size=8))
 def test_a_sum_of_integers_is_exact(nodes):
-    summed = totals([(weight, {"n": count}) for weight, count in nodes], form=m.Form.SUM)
+    summed = totals([(weight, {"n": count}) for weight, count in nodes])
     assert summed == {"n": sum(count for _, count in nodes)}
 
 
 @pytest.mark.parametrize("values", [(math.inf, 1), (math.inf, -math.inf), (math.nan, 1), (1e60, 1)])
 def test_a_diverged_value_shows_as_not_a_number(values):
-    mean = totals([(1.0, {"loss": value, "other": 2}) for value in values], 1)
+    mean = totals([(1.0, {"loss": value, "other": 2.0}) for value in values], 1)
     assert mean == {"loss": pytest.approx(math.nan, nan_ok=True), "other": 2}
 
 
@@ -97,14 +97,15 @@ def test_the_low_bits_of_a_sum_do_not_tell_the_counts():
     assert errors[10] > 100 * spread
 
 
-def test_only_integers_have_a_plain_sum():
-    uploads, _, _ = blinded([(3.0, {"ratio": 0.5, "count": 2, "counts": [1, 2]})])
-    forms = [(opening.name, opening.form) for opening in metrics.parse(uploads[0])]
-    assert [name for name, form in forms if form is m.Form.SUM] == ["count", "counts"]
+def test_a_metric_has_one_slot_and_so_one_total():
+    reports = [(3.0, {"ratio": 0.5, "count": 2, "counts": [1, 2]})] * 2
+    uploads, _, _ = blinded(reports)
+    assert len(uploads[0].blinded_metrics) == 4 * SLOT_BYTES
+    assert totals(reports) == {"ratio": 0.5, "count": 4, "counts": [2, 4]}
 
 
 def test_a_metric_that_only_some_nodes_report_is_not_unblinded():
-    reports = [(1.0, {"a": 1, "b": 2, "c": [1]}), (1.0, {"c": [1, 2], "a": 3.0})]
+    reports = [(1.0, {"a": 1.0, "b": 2, "c": [1]}), (1.0, {"c": [1, 2], "a": 3.0})]
     assert totals(reports) == {"a": 2}
 
 
@@ -113,9 +114,9 @@ def test_without_one_blinders_answer_there_is_no_number():
     assert all(map(math.isnan, totals(reports, answering=1)["a"]))
 
 
-def test_equal_values_and_both_forms_are_blinded_differently():
+def test_equal_values_are_blinded_differently():
     _, data = metrics.blind({"a": 1, "b": 1, "c": [1, 1]}, 1, [bytes(32)], ATTEMPT, bytes(16))
-    assert len({data[at : at + SLOT_BYTES] for at in range(0, len(data), SLOT_BYTES)}) == 8
+    assert len({data[at : at + SLOT_BYTES] for at in range(0, len(data), SLOT_BYTES)}) == 4
 
 
 @pytest.mark.parametrize(
@@ -128,6 +129,4 @@ def test_too_many_metrics_are_refused(report):
 
 def test_a_blinder_refuses_an_absurd_length_before_any_work():
     with pytest.raises(MalformedError):
-        metrics.summed_masks(
-            [(bytes(32), bytes(16))], ATTEMPT, [m.Opening("a", 2**60, m.Form.MEAN)]
-        )
+        metrics.summed_masks([(bytes(32), bytes(16))], ATTEMPT, [m.Opening("a", 2**60)])

@@ -51,7 +51,7 @@ class CrashStore(MemoryStore):
     def save(self, training):
         super().save(training)
         self.saved = copy.copy(training)
-        for name in ("key", "forms", "groups", "verdicts"):
+        for name in ("key", "groups", "verdicts"):
             setattr(self.saved, name, copy.copy(getattr(training, name)))
 
 

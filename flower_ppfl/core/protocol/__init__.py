@@ -42,8 +42,8 @@ plan
     How an update's values fill the cipher's words. It is secret; its *sizing* is public.
 aggregate
     The unblinded, still encrypted sum. It is the *candidate* until nodes have checked it.
-form
-    Which total of a metric is unblinded: its weighted mean, or its plain sum.
+count
+    An integer metric that nodes upload for its plain sum. Any other has a weighted mean.
 order, result
     What the server asks in a *request*, and what the node says in its *reply*.
 trip

@@ -82,11 +82,6 @@ class Phase(StrEnum):
     SUM = "sum"
 
 
-class Form(StrEnum):
-    MEAN = "mean"
-    SUM = "sum"
-
-
 @dataclass(frozen=True)
 class Signed:
     """A frame and its signature. The label of the frame's class is signed with it."""
@@ -237,15 +232,15 @@ class Metric:
     length: int | None
     """None unless it is a list."""
     integer: bool
+    """Whether its total is an exact sum of integers. Outside a secure sum, only a count's is."""
 
 
 @dataclass(frozen=True)
 class Opening:
-    """The one total of a metric that is to be unblinded."""
+    """A metric whose total is to be unblinded."""
 
     name: Name
     length: int | None
-    form: Form
 
 
 class RecordKind(Enum):
@@ -336,7 +331,7 @@ class Reason(Enum):
     BAD_COHORT = "the cohort is too small or too large, or does not encode alike"
     MIXED_CONFIG = "the cohort's members had different configs (ppfl-allow-mixed-config)"
     DOMINATED = "one node has too large a share of the weight (max_share)"
-    ANSWERED = "it has unblinded this round, model or metric in another way"
+    ANSWERED = "it has unblinded this round or model in another way"
     TOO_LATE = "the deadline has passed by its clock"
 
 

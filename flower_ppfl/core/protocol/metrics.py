@@ -1,13 +1,14 @@
 """Metrics, summed under the blinding alone: the server reads one total of each.
 
-A slot holds ``round(value * weight * 2**192)``. An integer metric has a second slot for its plain
-value, under a mask of its own, and the blinders unblind only one of the two.
+A slot holds ``round(value * weight * 2**192)``, or for a count ``value * 2**192``. A node uploads
+only one of the two, because a weighted and a plain sum together could give its value away.
 """
 
 import math
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from fractions import Fraction
 
 from flower_ppfl.core.protocol import blinding
@@ -15,7 +16,6 @@ from flower_ppfl.core.protocol.messages import (
     MAX_METRICS,
     MAX_NAME_BYTES,
     Attempt,
-    Form,
     Metric,
     Opening,
     Upload,
@@ -35,6 +35,11 @@ _DITHER_BITS = 42
 _DIGITS = 12
 
 
+class Form(StrEnum):
+    MEAN = "mean"
+    SUM = "sum"
+
+
 @dataclass(frozen=True)
 class Total:
     """What the server learns of a metric: its weighted mean, or its sum."""
@@ -46,15 +51,14 @@ class Total:
 def blind(
     metrics: Metrics, weight: float, own_secrets: Sequence[bytes], attempt: Attempt, nonce: bytes
 ) -> tuple[tuple[Metric, ...], bytes]:
-    """Return the metrics' descriptions, and their blinded values in each form."""
+    """Return the metrics' descriptions, and their blinded values. Integers are counts."""
     described = describe(metrics)
-    openings = [opening for metric in described for opening in _forms(metric)]
     slots = [
-        _encode(value, weight if opening.form is Form.MEAN else 1)
-        for opening in openings
-        for value in as_list(metrics[opening.name])
+        _encode(value, 1 if metric.integer else weight)
+        for metric in described
+        for value in as_list(metrics[metric.name])
     ]
-    masks = _masks([(secret, nonce) for secret in own_secrets], attempt, openings)
+    masks = _masks([(secret, nonce) for secret in own_secrets], attempt, described)
     blinded = blinding.add_vectors([slots, masks], len(slots), _MODULUS)
     return described, blinding.pack_residues(blinded, _MODULUS)
 
@@ -73,7 +77,7 @@ def describe(metrics: Metrics) -> tuple[Metric, ...]:
         Metric(
             name,
             len(value) if isinstance(value, list) else None,
-            all(isinstance(number, int) for number in as_list(value)),
+            value != [] and all(isinstance(number, int) for number in as_list(value)),
         )
         for name, value in metrics.items()
     )
@@ -91,10 +95,10 @@ def summed_masks(
     return blinding.pack_residues(_masks(sources, attempt, openings), _MODULUS)
 
 
-def parse(upload: Upload) -> dict[Opening, list[int]]:
-    """Split an upload's blinded values by metric and form, or raise `MalformedError`."""
+def parse(upload: Upload) -> dict[str, list[int]]:
+    """Split an upload's blinded values by metric, or raise `MalformedError`."""
     _require_limits(upload.metrics)
-    return _split([o for metric in upload.metrics for o in _forms(metric)], upload.blinded_metrics)
+    return _split(upload.metrics, upload.blinded_metrics)
 
 
 def common(uploads: Iterable[Upload]) -> list[Metric]:
@@ -116,9 +120,9 @@ def unblind(
     integers = {metric.name for metric in common(uploads) if metric.integer}
     totals = {}
     for opening in openings:
-        terms = [slots[opening] for slots in blinded]
-        terms += [[-mask for mask in slots[opening]] for slots in answers]
-        form = Form.SUM if summing else opening.form
+        terms = [slots[opening.name] for slots in blinded]
+        terms += [[-mask for mask in slots[opening.name]] for slots in answers]
+        form = Form.SUM if summing or opening.name in integers else Form.MEAN
         values = [
             _decode(slot, weight if form is Form.MEAN else None, opening.name in integers)
             for slot in blinding.add_vectors(terms, _count(opening), _MODULUS)
@@ -127,28 +131,21 @@ def unblind(
     return totals
 
 
-def _forms(metric: Metric) -> list[Opening]:
-    # The plain sum of ratios such as correct / total would give the counts away.
-    return [
-        Opening(metric.name, metric.length, f) for f in Form if metric.integer or f is Form.MEAN
-    ]
-
-
 def _masks(
-    sources: Sequence[tuple[bytes, bytes]], attempt: Attempt, openings: Sequence[Opening]
+    sources: Sequence[tuple[bytes, bytes]], attempt: Attempt, openings: Sequence[Metric | Opening]
 ) -> list[int]:
     return [
         mask
         for o in openings
         for mask in blinding.summed_factors(
-            sources, attempt, f"metric/{o.form}/{o.length}/{o.name}", _count(o), _MODULUS
+            sources, attempt, f"metric/{o.length}/{o.name}", _count(o), _MODULUS
         )
     ]
 
 
-def _split(openings: Sequence[Opening], data: bytes) -> dict[Opening, list[int]]:
+def _split(openings: Sequence[Metric | Opening], data: bytes) -> dict[str, list[int]]:
     slots = iter(blinding.unpack_residues(data, sum(map(_count, openings)), _MODULUS))
-    return {opening: [next(slots) for _ in range(_count(opening))] for opening in openings}
+    return {opening.name: [next(slots) for _ in range(_count(opening))] for opening in openings}
 
 
 def _count(metric: Metric | Opening) -> int:
@@ -173,7 +170,7 @@ def _decode(slot: int, weight: Fraction | None, integer: bool) -> float:
     total = slot - _MODULUS if slot >= _MODULUS // 2 else slot
     if abs(total) > _LARGEST_SUM:
         return math.nan
-    if integer and weight is None:
+    if integer:
         return total // _SCALE
     value = float(Fraction(total, _SCALE) / (weight or 1))
-    return value if integer or value.is_integer() else float(f"{value:.{_DIGITS}g}")
+    return value if value.is_integer() else float(f"{value:.{_DIGITS}g}")

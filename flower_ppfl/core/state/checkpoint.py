@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from flower_ppfl.core import storage
 from flower_ppfl.core.ciphers.paillier.keys import PublicKey
 from flower_ppfl.core.ciphers.streams import digest
-from flower_ppfl.core.protocol.messages import Form, Reveal
+from flower_ppfl.core.protocol.messages import Reveal
 from flower_ppfl.core.protocol.models import GlobalModel, empty_model
 from flower_ppfl.core.protocol.server.training import (
     Contributor,
@@ -73,7 +73,6 @@ class CheckpointStore:
             "start": training.start.frame.hex(),
             "good": _snapshot_fields(training.good),
             "candidate": training.candidate and _snapshot_fields(training.candidate),
-            "forms": training.forms,
             "groups": [[identity.hex() for identity in group] for group in training.groups],
             "evaluated": training.evaluated.hex(),
             "verdicts": [
@@ -101,7 +100,6 @@ class CheckpointStore:
                     made_for,
                     Stage(manifest["stage"]),
                 ),
-                forms={name: Form(form) for name, form in manifest["forms"].items()},
                 groups=[list(map(bytes.fromhex, group)) for group in manifest["groups"]],
                 evaluated=bytes.fromhex(manifest["evaluated"]),
                 verdicts=[
@@ -153,7 +151,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
     if manifest["version"] == 1:
         stage = Stage.FINISHED if manifest.get("finished") else Stage.OPEN
         manifest |= {"stage": stage.value, "made_for": None, "start": empty_model().frame.hex()}
-        manifest |= {"forms": {}, "groups": [], "evaluated": "", "verdicts": []}
+        manifest |= {"groups": [], "evaluated": "", "verdicts": []}
     return manifest
 
 

@@ -97,13 +97,10 @@ class Blinder:
         attempt, asked = question.attempt, digest("question", wire.encode(question))
         # For the round, not the attempt: two attempts sum the same updates.
         with self.node.store.session_table() as table:
-            _write_once(table, {f"answered/{attempt.round}/{attempt.phase}": asked})
-        # These hold for the whole training. A weighted and a plain sum are two equations.
-        entries = {f"form/{o.name}": o.form.encode() for o in question.openings}
-        if attempt.phase is m.Phase.EVALUATE:
-            entries[f"evaluated/{attempt.model.hex()}"] = asked
-        with self.node.store.key_table(attempt.key_id) as table:
-            _write_once(table, entries)
+            _write_once(table, f"answered/{attempt.round}/{attempt.phase}", asked)
+        if attempt.phase is m.Phase.EVALUATE:  # Once in the whole training.
+            with self.node.store.key_table(attempt.key_id) as table:
+                _write_once(table, f"evaluated/{attempt.model.hex()}", asked)
 
     def _secret_of(self, master: bytes, identity: bytes) -> bytes:
         return derive(master, "node-secret", self.node.terms.id, identity)
@@ -116,11 +113,10 @@ def public_key_of(order: m.Unblind, key_id: bytes | None) -> PublicKey:
     return public_key
 
 
-def _write_once(table: Table, entries: dict[str, bytes]) -> None:
-    if any(table.get(name) not in (None, value) for name, value in entries.items()):
+def _write_once(table: Table, name: str, value: bytes) -> None:
+    if table.get(name) not in (None, value):
         raise Refused(m.Reason.ANSWERED)
-    for name, value in entries.items():
-        table[name] = value
+    table[name] = value
 
 
 def _secret_id(master: bytes) -> bytes:

@@ -61,6 +61,18 @@ def require_mixed_config(peers: Iterable[Peer]) -> None:
         )
 
 
+def require_same_counts(uploads: Mapping[Peer, m.Upload]) -> None:
+    first: dict[str, tuple[Peer, bool]] = {}
+    for peer, upload in uploads.items():
+        for metric in upload.metrics:
+            other, is_count = first.setdefault(metric.name, (peer, metric.integer))
+            if is_count != metric.integer:
+                raise ConfigError(
+                    f"Only one of {other} and {peer} reports {metric.name!r} as a count. Give "
+                    "every node's BlindedPaillierMod the same counts."
+                )
+
+
 def other_config(uploads: Mapping[Peer, m.Upload], blinders: Sequence[Peer]) -> dict[Peer, Failure]:
     if not any(demand.one_config for demand in _demands(uploads, blinders).values()):
         return {}

@@ -5,7 +5,7 @@ went well, and `end` any run. What became of each round is in ``training.verdict
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from flower_ppfl.core.ciphers.cipher import choose_cipher, describe_cipher
@@ -185,18 +185,11 @@ class Session:
             raise TrainingError(f"There is no sum, because {collection.explanation}.")
         return collection
 
-    def unblind(self, collection: Collection, forms: Mapping[str, m.Form] | None = None) -> None:
-        """Have a phase unblinded, and with it any deferred evaluation.
-
-        ``forms`` says which metrics are wanted as sums. The first form of a metric is for good.
-        """
+    def unblind(self, collection: Collection) -> None:
+        """Have a phase unblinded, and with it any deferred evaluation."""
         collections = list(dict.fromkeys([collection, self._deferred or collection]))
         self._deferred = None
-        phases = [
-            self._question(c, (forms or {}) if c is collection else {})
-            for c in collections
-            if c.uploads and not c.problem
-        ]
+        phases = [self._question(c) for c in collections if c.uploads and not c.problem]
         if phases:
             self._store.save(self.training)  # What has been asked must outlast a crash.
             unblinding.ask(phases, phases[0].decryptors()[:WITNESSES])
@@ -361,13 +354,11 @@ class Session:
                 raise
             logger.warning("Only the server has the final model. %s", error)
 
-    def _question(self, collection: Collection, wanted: Mapping[str, m.Form]) -> Unblinding:
-        training, openings = self.training, []
-        for metric in [] if collection.in_search else metrics.common(collection.uploads.values()):
-            first = wanted.get(metric.name, m.Form.MEAN) if metric.integer else m.Form.MEAN
-            form = training.forms.setdefault(metric.name, first)
-            if form is m.Form.MEAN or metric.integer:
-                openings.append(m.Opening(metric.name, metric.length, form))
+    def _question(self, collection: Collection) -> Unblinding:
+        training, common = self.training, metrics.common(collection.uploads.values())
+        if collection.phase is not m.Phase.SUM:
+            agreement.require_same_counts(collection.uploads)
+        openings = [] if collection.in_search else [m.Opening(x.name, x.length) for x in common]
         if collection.phase is m.Phase.EVALUATE:
             training.evaluated = collection.model.id
         assert training.key is not None

@@ -6,7 +6,7 @@ from typing import Protocol, Self
 
 from flower_ppfl.core.ciphers.paillier.keys import PublicKey
 from flower_ppfl.core.protocol import blinding
-from flower_ppfl.core.protocol.messages import Form, Reveal
+from flower_ppfl.core.protocol.messages import Reveal
 from flower_ppfl.core.protocol.models import GlobalModel
 from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.core.protocol.server.groups import Groups
@@ -71,7 +71,6 @@ class Training:
     good: Snapshot
     candidate: Snapshot | None = None
     key: Key | None = None
-    forms: dict[str, Form] = field(default_factory=dict)
     groups: Groups = field(default_factory=list)
     evaluated: bytes = b""
     """The last model whose evaluation was put to the blinders."""
