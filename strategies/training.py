@@ -5,7 +5,7 @@ from contextlib import suppress
 from flower_ppfl.core import storage
 from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.core.ciphers.streams import digest
-from flower_ppfl.core.protocol import release_1, wire
+from flower_ppfl.core.protocol import wire
 from flower_ppfl.core.protocol.models import empty_model
 from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.core.protocol.server.training import Training
@@ -20,7 +20,7 @@ def open_training(
     """Continue the training that ``resume`` names, or start one from the initial arrays."""
     layout, folder = Layout.of(initial), storage.server_folder()
     # Checkpoints are found by this, so it keeps the form that it has in the oldest.
-    app = f"{app_id}/{digest('layout', wire.encode(layout, release_1.VERSION)).hex()}"
+    app = f"{app_id}/{digest('layout', wire.encode(layout, version=1)).hex()}"
     store = CheckpointStore(folder, app)
     if not (found := find_training(folder, resume or False, app)):
         training = Training.begin(initial, store)

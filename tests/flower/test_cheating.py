@@ -10,6 +10,7 @@ from flower_ppfl import load_model
 from flower_ppfl.core.ciphers.cipher import make_cipher
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import wire
+from flower_ppfl.core.protocol.headers import Encoding
 from flower_ppfl.core.protocol.models import GlobalModel, body_digest
 from flower_ppfl.core.protocol.server.collection import Job, Task
 from flower_ppfl.core.protocol.server.link import Dispatch, Received
@@ -65,7 +66,7 @@ class Cheat:
         return self.ask(m.Save(m.Delivery(model.frame)), {m.Body.MODEL: body})
 
     def sum_of(self, header, bodies):
-        cipher = make_cipher(header.attempt.terms.cipher, header.encoding.words, self.key)
+        cipher = make_cipher(header.origin.cipher, header.encoding.words, self.key)
         total = cipher.start_sum()
         for body in bodies:
             total.add(body)
@@ -80,7 +81,7 @@ def uploads(grid, server_round):
 
 def add_to_one_value(cheat, grid, header, body):
     """Both ciphers let anyone add to a value."""
-    if header.attempt.terms.cipher == "hybrid":
+    if header.origin.cipher == "hybrid":
         return header, bytes([body[0] ^ 1]) + body[1:]
     size, key = cheat.key.ciphertext_size, cheat.key
     first = int.from_bytes(body[:size]) * (1 + key.n * 512) % key.nsquare
@@ -154,6 +155,15 @@ def test_the_true_sum_is_taken_and_then_no_older_or_plain_model(cipher):
     assert_same(load_model(), toy.mean(2))
 
 
+@pytest.mark.parametrize("change", [{"blinders": 1}, {"generation": 9}, {"min_cohort": 2}])
+def test_what_a_header_says_of_its_attempt_is_covered_by_the_check(change):
+    with MemoryGrid(Toy().app) as grid:
+        cheat = Cheat(grid)
+        model, body = cheat.play(1)
+        header = replace(model.header, origin=replace(model.header.origin, **change))
+        assert cheat.offer(header, body) == [m.Reason.CHECK_FAILED] * 3
+
+
 def test_a_key_serves_only_the_starting_model_that_it_was_made_for():
     with MemoryGrid(Toy().app) as grid:
         cheat = Cheat(grid)
@@ -178,7 +188,7 @@ def test_a_key_that_hides_the_model_decrypts_nothing_for_the_server(reveal, clai
             link.terms = replace(
                 link.terms, reveal=m.Reveal.EVERY_ROUND, summing=claimed == "a sum"
             )
-        header = replace(model.header, attempt=replace(model.header.attempt, terms=link.terms))
+        header = replace(model.header, origin=replace(model.header.origin, terms=link.terms.id))
         order = m.Unblind(cheat.key.to_bytes(), (), m.Decrypt(header))
         answers = cheat.ask(order, {m.Body.CIPHERTEXTS: body})
     reason = m.Reason.NO_KEY if claimed == "a sum" else m.Reason.REVEAL
@@ -242,7 +252,7 @@ def on_ticket(part, **changes):
 
 
 def of_huge_size(upload, bodies):
-    encoding = replace(wire.decode(m.Encoding, upload.encoding), words=2**31)
+    encoding = replace(wire.decode(Encoding, upload.encoding), words=2**31)
     return replace(upload, encoding=wire.encode(encoding)), bodies
 
 

@@ -20,6 +20,7 @@ from flower_ppfl.core.ciphers.cipher import make_cipher
 from flower_ppfl.core.protocol import blinding, wire
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.group_secret import GroupSecret
+from flower_ppfl.core.protocol.headers import AggregateHeader, Encoding
 from flower_ppfl.core.protocol.node import grants
 from flower_ppfl.core.protocol.node.context import Node
 from flower_ppfl.core.protocol.node.policy import Policy, Refused
@@ -126,7 +127,7 @@ class Eavesdropper:
         ]
         self.work, self.body = request_in(order).order, bodies_in(reply)[m.Body.UPLOAD]
         upload, terms = reply_in(reply).result, self.work.attempt.terms
-        self.member, self.encoding = upload.ticket.member, wire.decode(m.Encoding, upload.encoding)
+        self.member, self.encoding = upload.ticket.member, wire.decode(Encoding, upload.encoding)
         self.node = Node(load_identity(folder), Policy(), NodeStore(folder, terms), None, terms)
         self.group = GroupSecret(*stored(folder, "keys/*/key.sqlite", "group-secret"))
 
@@ -156,7 +157,7 @@ class Eavesdropper:
 
     def open(self, secrets):
         cipher, body = self.stripped(secrets)
-        header = m.AggregateHeader(self.work.attempt, (self.member,), self.encoding, b"")
+        header = AggregateHeader(self.work.attempt, (self.member,), self.encoding, b"")
         check = self.group.check_of(header)
         return cipher.decrypt(
             self.key,

@@ -9,6 +9,7 @@ import pytest
 from flower_ppfl.core.ciphers.sizing import Width, choose_sizing
 from flower_ppfl.core.protocol import blinding
 from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.headers import Member
 from flower_ppfl.core.protocol.node import grants
 from flower_ppfl.core.protocol.node.blinder import Blinder
 from flower_ppfl.core.protocol.node.policy import Policy, Refused
@@ -30,7 +31,7 @@ class Scene:
     def question(self, numbers, weights=(10,) * 5, first=CONDITIONS, **changes):
         attempt, tickets = replace(self.attempt, **changes), []
         for number, weight in zip(numbers, weights, strict=False):
-            member = m.Member(self.members[number].identity.public, os.urandom(16), float(weight))
+            member = Member(self.members[number].identity.public, os.urandom(16), float(weight))
             conditions = CONDITIONS if tickets else first
             mac = blinding.ticket_mac(self.secrets[number], attempt, member, conditions)
             tickets.append(m.Ticket(member, conditions, (mac,)))

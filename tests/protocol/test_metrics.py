@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from flower_ppfl.core.protocol import blinding, metrics
 from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.headers import Member
 from flower_ppfl.errors import DataError, MalformedError
 from tests.protocol.scene import ATTEMPT, CONDITIONS
 
@@ -20,7 +21,7 @@ def blinded(reports, blinders=2):
     """Return the uploads, the openings and each blinder's masks."""
     uploads, sources = [], [[] for _ in range(blinders)]
     for weight, values in reports:
-        member = m.Member(os.urandom(32), os.urandom(16), weight)
+        member = Member(os.urandom(32), os.urandom(16), weight)
         secrets = [os.urandom(32) for _ in range(blinders)]
         described, data = metrics.blind(values, weight, secrets, ATTEMPT, member.nonce)
         uploads.append(m.Upload(m.Ticket(member, CONDITIONS, ()), None, (), described, data, b""))

@@ -15,10 +15,11 @@ from flower_ppfl.core.ciphers.layout import DTYPES, ArraySpec, Layout
 from flower_ppfl.core.ciphers.sizing import Width, choose_sizing
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import wire
+from flower_ppfl.core.protocol.headers import Encoding, Member, ModelHeader
 from flower_ppfl.errors import MalformedError
 
 FRAMED = [
-    *(m.Envelope, m.Request, m.Signed, m.Reply, m.ModelHeader, m.Encoding),
+    *(m.Envelope, m.Request, m.Signed, m.Reply, ModelHeader, Encoding),
     *(m.Card, m.Grant, m.KeyMaterial, m.Closure),
 ]
 SPECS = st.builds(
@@ -96,11 +97,11 @@ def test_whatever_parses_encodes_to_the_same_bytes(message, generator):
 
 
 def test_the_encoding_is_the_documented_one():
-    member = wire.encode(m.Member(b"I" * 32, b"N" * 16, 1.5))
-    assert member == b"PPFL\2" + b"I" * 32 + b"N" * 16 + bytes.fromhex("3ff8000000000000")
-    assert wire.encode(m.Metric("é", None, False)) == b"PPFL\2\0\0\0\2\xc3\xa9\1\0"
+    member = wire.encode(Member(b"I" * 32, b"N" * 16, 1.5))
+    assert member == b"PPFL\3" + b"I" * 32 + b"N" * 16 + bytes.fromhex("3ff8000000000000")
+    assert wire.encode(m.Metric("é", None, False)) == b"PPFL\3\0\0\0\2\xc3\xa9\1\0"
     refusal = m.Refusal(m.Reason.INTERNAL, (b"C" * 32,))
-    assert wire.encode(refusal) == b"PPFL\2\1\0\0\0\1" + b"C" * 32
+    assert wire.encode(refusal) == b"PPFL\3\1\0\0\0\1" + b"C" * 32
 
 
 def test_another_version_is_named():
@@ -111,7 +112,7 @@ def test_another_version_is_named():
 @pytest.mark.parametrize("weight", [float("nan"), float("inf")])
 def test_a_number_that_is_not_finite_is_refused(weight):
     with pytest.raises(MalformedError, match="not finite"):
-        wire.decode(m.Member, wire.encode(m.Member(bytes(32), bytes(16), weight)))
+        wire.decode(Member, wire.encode(Member(bytes(32), bytes(16), weight)))
 
 
 def test_a_layout_too_large_to_allocate_is_refused():
@@ -126,13 +127,14 @@ import resource
 from flower_ppfl.errors import MalformedError
 from flower_ppfl.core.ciphers.sizing import Width, choose_sizing
 from flower_ppfl.core.protocol import messages as m, wire
+from flower_ppfl.core.protocol.headers import Encoding
 
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**25, used + 2**25))
-for kind, before in [(m.Envelope, 0), (m.Signed, 32), (m.Encoding, 0), (m.Enrol, 2)]:
+for kind, before in [(m.Envelope, 0), (m.Signed, 32), (Encoding, 0), (m.Enrol, 2)]:
     for length in (2**32 - 1, 2**31, 2**25, 4096):
         try:
-            wire.decode(kind, b"PPFL\\2" + bytes(before) + length.to_bytes(4) + bytes(100))
+            wire.decode(kind, b"PPFL\\3" + bytes(before) + length.to_bytes(4) + bytes(100))
         except MalformedError as error:
             print(error)
 """

@@ -8,7 +8,8 @@ from flower_ppfl.core.ciphers.paillier.keys import PublicKey
 from flower_ppfl.core.ciphers.sizing import MAX_NODES, MAX_WEIGHT, MIN_WEIGHT
 from flower_ppfl.core.ciphers.streams import Stream, derive, digest
 from flower_ppfl.core.protocol import wire
-from flower_ppfl.core.protocol.messages import Attempt, Conditions, Member
+from flower_ppfl.core.protocol.headers import Member
+from flower_ppfl.core.protocol.messages import Attempt, Conditions
 from flower_ppfl.errors import MalformedError
 
 

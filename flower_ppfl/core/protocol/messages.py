@@ -13,6 +13,16 @@ from flower_ppfl.core.ciphers.layout import MAX_ARRAYS, Layout
 from flower_ppfl.core.ciphers.sizing import MAX_NODES, Sizing
 from flower_ppfl.core.ciphers.streams import digest
 from flower_ppfl.core.protocol import wire
+from flower_ppfl.core.protocol.headers import (
+    AggregateHeader,
+    Blob,
+    Digest,
+    Member,
+    Name,
+    NodeKey,
+    Nonce,
+    Origin,
+)
 from flower_ppfl.core.protocol.wire import Size
 
 MAX_ATTACHMENT_BYTES = 4096
@@ -20,21 +30,14 @@ MAX_ATTACHMENTS = 64
 MAX_ATTEMPTS = 6
 MAX_BLINDERS = 16
 MAX_ENROLLED_AT_ONCE = 4096
-MAX_INPUTS = 16
 MAX_METRICS = 1024
-MAX_NAME_BYTES = 256
 MAX_PUBLIC_BYTES = 2**20
 MAX_RECORDS = 256
 
-Nonce = Annotated[bytes, Size(16, exact=True)]
 KeyId = Annotated[bytes, Size(16, exact=True)]
-Digest = Annotated[bytes, Size(32, exact=True)]
-NodeKey = Annotated[bytes, Size(32, exact=True)]
 Secret = Annotated[bytes, Size(32, exact=True)]
 Signature = Annotated[bytes, Size(64, exact=True)]
-Name = Annotated[str, Size(MAX_NAME_BYTES)]
 Attachment = Annotated[bytes, Size(MAX_ATTACHMENT_BYTES)]
-Blob = Annotated[bytes, Size(wire.MAX_FRAME_BYTES)]
 
 
 class Body(StrEnum):
@@ -136,17 +139,24 @@ class Attempt:
     """The Unix time after which blinders answer no question about it."""
 
     @cached_property
+    def origin(self) -> Origin:
+        """What the header of its aggregate keeps of it."""
+        return Origin(
+            terms=self.terms.id,
+            details=digest("attempt/details", wire.encode(self)),
+            run_id=self.terms.run_id,
+            round=self.round,
+            generation=self.generation,
+            previous=self.model,
+            blinders=len(self.blinders),
+            min_cohort=self.terms.min_cohort,
+            cipher=self.terms.cipher,
+            max_change=self.terms.max_change,
+        )
+
+    @property
     def id(self) -> bytes:
-        return digest("attempt", wire.encode(self))
-
-
-@dataclass(frozen=True)
-class Member:
-    """The public side of one upload."""
-
-    identity: NodeKey
-    nonce: Nonce
-    weight: float
+        return self.origin.id
 
 
 @dataclass(frozen=True)
@@ -168,52 +178,6 @@ class Ticket:
     conditions: Conditions
     macs: Annotated[tuple[Digest, ...], Size(MAX_BLINDERS)]
     """One for each blinder, in the attempt's order."""
-
-
-@dataclass(frozen=True)
-class Input:
-    """One part of what the model's inputs mean. Equal values are sealed to equal bytes."""
-
-    name: Name
-    sealed: Annotated[bytes, Size(MAX_PUBLIC_BYTES)] = field(repr=False)
-
-
-Inputs = Annotated[tuple[Input, ...], Size(MAX_INPUTS)]
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """Uploads add up only if this is the same for all."""
-
-    layout: Layout
-    words: int
-    sealed_plan: Blob = field(repr=False)
-    inputs: Inputs
-
-    @cached_property
-    def id(self) -> bytes:
-        return digest("encoding", wire.encode(self))
-
-
-@dataclass(frozen=True)
-class PlainHeader:
-    round: int
-    layout: Layout
-    inputs: Inputs
-    body: Digest
-
-
-@dataclass(frozen=True)
-class AggregateHeader:
-    attempt: Attempt
-    cohort: Annotated[tuple[Member, ...], Size(MAX_NODES)]
-    encoding: Encoding
-    body: Digest
-
-
-@dataclass(frozen=True)
-class ModelHeader:
-    content: PlainHeader | AggregateHeader
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from enum import StrEnum
 from fractions import Fraction
 
 from flower_ppfl.core.protocol import blinding
+from flower_ppfl.core.protocol.headers import MAX_NAME_BYTES
 from flower_ppfl.core.protocol.messages import (
     MAX_METRICS,
-    MAX_NAME_BYTES,
     Attempt,
     Metric,
     Opening,

@@ -10,12 +10,12 @@ import numpy as np
 
 from flower_ppfl.core.ciphers.layout import DTYPES, Layout
 from flower_ppfl.core.ciphers.streams import digest
+from flower_ppfl.core.protocol import headers, old_headers, wire
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.protocol import release_1, wire
+from flower_ppfl.core.protocol.headers import AggregateHeader, Input, ModelHeader, PlainHeader
 from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.errors import MalformedError
 
-AnyAggregate = m.AggregateHeader | release_1.AggregateHeader
 _CHUNK = 2**20
 _STORED = {name: np.dtype(name).newbyteorder("<") for name in DTYPES}
 
@@ -27,51 +27,47 @@ class GlobalModel:
     frame: bytes
 
     @classmethod
-    def of(cls, header: m.PlainHeader | m.AggregateHeader) -> Self:
-        return cls(wire.encode(m.ModelHeader(header)))
+    def of(cls, header: PlainHeader | AggregateHeader) -> Self:
+        return cls(wire.encode(ModelHeader(header), headers.VERSION))
 
     @classmethod
     def plain(
-        cls, arrays: Arrays, server_round: int = 0, inputs: tuple[m.Input, ...] = ()
+        cls, arrays: Arrays, server_round: int = 0, inputs: tuple[Input, ...] = ()
     ) -> tuple[Self, bytes]:
         body = pack_arrays(arrays)
-        return cls.of(
-            m.PlainHeader(server_round, Layout.of(arrays), inputs, body_digest(body))
-        ), body
+        return cls.of(PlainHeader(server_round, Layout.of(arrays), inputs, body_digest(body))), body
 
     @cached_property
-    def header(self) -> m.PlainHeader | AnyAggregate:
-        if wire.has_version(self.frame, release_1.VERSION):
-            return release_1.read_header(self.frame)
-        return wire.decode(m.ModelHeader, self.frame).content
+    def header(self) -> PlainHeader | AggregateHeader:
+        old = old_headers.read_header(self.frame)
+        return old or wire.decode(ModelHeader, self.frame, headers.VERSION).content
 
     @cached_property
     def id(self) -> bytes:
         return digest("model", self.frame)
 
     @property
-    def aggregate(self) -> AnyAggregate | None:
-        return None if isinstance(self.header, m.PlainHeader) else self.header
+    def aggregate(self) -> AggregateHeader | None:
+        return None if isinstance(self.header, PlainHeader) else self.header
 
     @property
     def layout(self) -> Layout:
         header = self.header
-        return header.encoding.layout if isinstance(header, m.AggregateHeader) else header.layout
+        return header.layout if isinstance(header, PlainHeader) else header.encoding.layout
 
     @property
-    def inputs(self) -> tuple[m.Input, ...]:
-        if isinstance(self.header, m.AggregateHeader):
-            return self.header.encoding.inputs
-        return self.header.inputs if isinstance(self.header, m.PlainHeader) else ()
+    def inputs(self) -> tuple[Input, ...]:
+        header = self.header
+        return header.inputs if isinstance(header, PlainHeader) else header.encoding.inputs
 
     @property
     def round(self) -> int:
         header = self.header
-        return header.round if isinstance(header, m.PlainHeader) else header.attempt.round
+        return header.round if isinstance(header, PlainHeader) else header.origin.round
 
     @property
     def generation(self) -> int:
-        return self.aggregate.attempt.generation if self.aggregate else 0
+        return self.aggregate.origin.generation if self.aggregate else 0
 
     def require_intact(self, body: bytes) -> None:
         if body_digest(body) != self.header.body:
@@ -80,7 +76,7 @@ class GlobalModel:
 
 def empty_model() -> GlobalModel:
     """The starting model of a sum, and of a training that release 0.1 began."""
-    return GlobalModel.plain({})[0]
+    return GlobalModel(old_headers.empty_frame())
 
 
 def body_digest(body: bytes) -> bytes:

@@ -18,7 +18,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 from flower_ppfl.errors import DataError, MalformedError
 
-VERSION = 2
+VERSION = 3
 MAX_FRAME_BYTES = 32 * 2**20
 _MAGIC = b"PPFL"
 

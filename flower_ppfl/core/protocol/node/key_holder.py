@@ -99,9 +99,12 @@ class KeyHolder:
         header = order.header
         if {self.material.reveal, self.node.terms.reveal} != {m.Reveal.EVERY_ROUND}:
             raise Refused(m.Reason.REVEAL)
+        if header.origin.terms != self.node.terms.id:
+            raise MalformedError("the sum is of another session")
+        self.require_open()
         if body_digest(ciphertexts) != header.body:
             raise MalformedError("the ciphertexts were damaged on their way")
-        entry, asked = f"decrypted/{header.attempt.id.hex()}", digest("decrypt", wire.encode(order))
+        entry, asked = f"decrypted/{header.origin.id.hex()}", digest("decrypt", wire.encode(order))
         with self.node.store.session_table() as table:
             if table.get(entry) not in (None, asked):
                 raise Refused(m.Reason.ANSWERED)

@@ -7,9 +7,9 @@ from functools import cached_property
 from flower_ppfl.core.ciphers.cipher import choose_cipher, make_cipher
 from flower_ppfl.core.protocol import blinding
 from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.headers import AggregateHeader
 from flower_ppfl.core.protocol.identity import verified
 from flower_ppfl.core.protocol.models import (
-    AnyAggregate,
     GlobalModel,
     distance,
     empty_model,
@@ -93,7 +93,7 @@ class ModelReader:
         closure = m.Closure(self.holder.key_id, self.model.id)
         closers = {signed.signer for signed in closures if verified(m.Closure, signed) == closure}
         node.policy.require_blinders(closers)
-        if len(closers) < len(header.attempt.blinders):
+        if len(closers) < header.origin.blinders:
             raise Refused(m.Reason.BLINDERS, "a blinder has not closed the key")
         arrays = self.open()
         self.holder.close(self.model.id)
@@ -109,25 +109,25 @@ class ModelReader:
         return unpack_arrays(model.layout, self._body(model, name))
 
     def _decrypt(
-        self, table: Table, model: GlobalModel, header: AnyAggregate, name: m.Body
+        self, table: Table, model: GlobalModel, header: AggregateHeader, name: m.Body
     ) -> Arrays:
-        holder, attempt = self.holder, header.attempt
+        holder, origin = self.holder, header.origin
         body, start, policy = self._body(model, name), self.start(), holder.node.policy
         _require_first_sum(table, header, model)
         policy.require_admitted([member.identity for member in header.cohort])
-        floor = max(policy.min_cohort, attempt.terms.min_cohort)
+        floor = max(policy.min_cohort, origin.min_cohort)
         if problem := blinding.cohort_problem(header.cohort, floor):
             raise Refused(m.Reason.CHECK_FAILED, problem)
         try:
             plan, check = holder.group.plan(header), holder.group.check_of(header)
-            cipher = choose_cipher(attempt.terms.cipher, model.layout.size)
+            cipher = choose_cipher(origin.cipher, model.layout.size)
             return make_cipher(cipher, plan.words, holder.key.public).decrypt(
                 holder.key,
                 plan,
                 start,
                 body,
                 [member.weight for member in header.cohort],
-                context=attempt.id,
+                context=origin.id,
                 check_key=check.key,
                 check_mask=check.mask,
                 progress=progress_logger("Decrypting the global model"),
@@ -137,12 +137,12 @@ class ModelReader:
                 m.Reason.CHECK_FAILED, "it is not the sum of the listed uploads"
             ) from None
 
-    def _require_small_change(self, table: Table, header: AnyAggregate, arrays: Arrays) -> None:
+    def _require_small_change(self, table: Table, header: AggregateHeader, arrays: Arrays) -> None:
         """The aggregate names the limit and the previous model, so the server cannot vary them."""
-        if not isinstance(header, m.AggregateHeader) or self.delivery.previous is None:
+        if self.delivery.previous is None:
             return
-        previous, limit = GlobalModel(self.delivery.previous), header.attempt.terms.max_change
-        if previous.id != header.attempt.model or limit is None:
+        previous, limit = GlobalModel(self.delivery.previous), header.origin.max_change
+        if previous.id != header.origin.previous or limit is None:
             raise MalformedError("the previous model is not the aggregate's")
         if previous.id == self.holder.node.terms.start:
             before: Arrays | None = self.start()
@@ -162,13 +162,13 @@ def _require_newest(table: Table, model: GlobalModel) -> None:
         raise Refused(m.Reason.STALE_MODEL)
 
 
-def _require_first_sum(table: Table, header: AnyAggregate, model: GlobalModel) -> None:
+def _require_first_sum(table: Table, header: AggregateHeader, model: GlobalModel) -> None:
     """Judge one aggregate for each attempt.
 
     Whether an altered aggregate passes tells the server a little about its plaintext, so it
     must not get to try many.
     """
-    entry = f"judged/{header.attempt.id.hex()}"
+    entry = f"judged/{header.origin.id.hex()}"
     if table.get(entry) not in (None, model.id):
         raise Refused(m.Reason.CHECK_FAILED, "this node has seen another sum for that round")
     table[entry] = model.id

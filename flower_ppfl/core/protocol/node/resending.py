@@ -9,6 +9,7 @@ from typing import Annotated
 
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import wire
+from flower_ppfl.core.protocol.headers import Digest
 from flower_ppfl.core.protocol.node.host import Store
 from flower_ppfl.core.protocol.node.policy import Refused
 
@@ -22,11 +23,11 @@ class _Blinders:
 class Sent:
     """The attempts under which a node's newest update of one phase has left it."""
 
-    terms: m.Digest
+    terms: Digest
     key_id: m.KeyId
     round: int
-    model: m.Digest
-    config: m.Digest
+    model: Digest
+    config: Digest
     attempts: Annotated[tuple[_Blinders, ...], wire.Size(m.MAX_ATTEMPTS)] = ()
 
 

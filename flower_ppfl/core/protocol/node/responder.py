@@ -152,7 +152,6 @@ class _Responder:
                 answers.append(refusal_for(error))
         if order.decrypt:
             try:
-                self._require_this_session(order.decrypt.header.attempt)
                 decrypted, bodies[m.Body.PLAINTEXTS] = self._holder.decrypt_blinded(
                     order.decrypt, self.bodies.get(m.Body.CIPHERTEXTS, b"")
                 )

@@ -12,6 +12,7 @@ from flower_ppfl.core.ciphers.plan import Plan, make_plan
 from flower_ppfl.core.ciphers.sizing import MAX_WEIGHT, MIN_WEIGHT, Width
 from flower_ppfl.core.protocol import blinding, metrics, wire
 from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.headers import Encoding, Member
 from flower_ppfl.core.protocol.node import grants, resending
 from flower_ppfl.core.protocol.node.model_reader import ModelReader
 from flower_ppfl.core.protocol.node.policy import Refused
@@ -116,7 +117,7 @@ class Worker:
         self, outcome: Outcome, secrets: list[bytes], config: bytes
     ) -> tuple[m.Upload, m.Bodies]:
         node, attempt = self._node, self._attempt
-        member = m.Member(node.identity.public, os.urandom(16), float(outcome.weight))
+        member = Member(node.identity.public, os.urandom(16), float(outcome.weight))
         encoding, factors, bodies = None, 0, {}
         if attempt.phase is not m.Phase.EVALUATE:
             encoding, factors, bodies[m.Body.UPLOAD] = self._encrypt(outcome, member, secrets)
@@ -139,8 +140,8 @@ class Worker:
         return upload, bodies
 
     def _encrypt(
-        self, outcome: Outcome, member: m.Member, secrets: list[bytes]
-    ) -> tuple[m.Encoding, int, bytes]:
+        self, outcome: Outcome, member: Member, secrets: list[bytes]
+    ) -> tuple[Encoding, int, bytes]:
         holder, attempt = self._holder, self._attempt
         arrays = (
             _widened(outcome.arrays, self.order.layout) if self.order.layout else outcome.arrays
@@ -150,7 +151,7 @@ class Worker:
             plan = self._plan(layout, self.reader.open(), outcome.largest_step)
         inputs = holder.group.seal_inputs(self._node.host.inputs())
         encoding = holder.group.encoding(attempt, plan, inputs)
-        check, key = holder.group.check(attempt, encoding, [member]), holder.key
+        check, key = holder.group.check(attempt.id, encoding, [member]), holder.key
         cipher = make_cipher(
             choose_cipher(attempt.terms.cipher, layout.size), plan.words, key.public
         )

@@ -9,6 +9,7 @@ import numpy as np
 from flower_ppfl.core.ciphers.layout import ArraySpec, Layout
 from flower_ppfl.core.protocol import blinding
 from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.headers import Encoding
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.standing import Failure, Fault
 from flower_ppfl.errors import ConfigError, PpflError
@@ -27,7 +28,7 @@ def minority(values: Mapping[Peer, T], key: Callable[[T], Hashable]) -> list[Pee
     return [peer for peer in keys if keys[peer] != commonest]
 
 
-def other_inputs_or_arrays(encodings: Mapping[Peer, m.Encoding]) -> dict[Peer, Failure]:
+def other_inputs_or_arrays(encodings: Mapping[Peer, Encoding]) -> dict[Peer, Failure]:
     if len({encoding.id for encoding in encodings.values()}) < 2:
         return {}
     failures = _differences(

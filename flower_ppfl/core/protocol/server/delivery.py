@@ -28,9 +28,7 @@ class Models:
         """Yield what each node is sent. From here on it is taken to have that."""
         start, good, body = self.training.start, self.training.good.model, cache(self.store.body)
         header = model.aggregate
-        limited = (
-            isinstance(header, m.AggregateHeader) and header.attempt.terms.max_change is not None
-        )
+        limited = header is not None and header.origin.max_change is not None
         for peer in peers:
             holdings, bodies = peer.holdings, {}
             needs_start = for_work or header is not None

@@ -7,6 +7,7 @@ from flower_ppfl.core.ciphers.cipher import Cipher, RunningSum, choose_cipher, m
 from flower_ppfl.core.ciphers.paillier.keys import PublicKey
 from flower_ppfl.core.protocol import blinding, metrics, outline, wire
 from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.headers import Encoding
 from flower_ppfl.core.protocol.server.lanes import Lanes
 from flower_ppfl.core.protocol.server.link import Received
 from flower_ppfl.core.protocol.server.peer import Peer
@@ -17,7 +18,7 @@ from flower_ppfl.errors import MalformedError
 class Sum:
     """The running sum of the uploads that have one encoding."""
 
-    encoding: m.Encoding
+    encoding: Encoding
     cipher: Cipher
     running: RunningSum
 
@@ -41,7 +42,7 @@ class Intake:
         return [*self.uploads, *self.overflows]
 
     @property
-    def encodings(self) -> dict[Peer, m.Encoding]:
+    def encodings(self) -> dict[Peer, Encoding]:
         return {p: self._sums[u.encoding or b""].encoding for p, u in self.uploads.items()}
 
     def take_sum(self) -> Sum:
@@ -89,7 +90,7 @@ class Intake:
 
     def _sum_for(self, frame: bytes, size: int) -> Sum:
         if frame not in self._sums:
-            encoding = wire.decode(m.Encoding, frame)
+            encoding = wire.decode(Encoding, frame)
             name = choose_cipher(self.attempt.terms.cipher, encoding.layout.size)
             if (cipher := make_cipher(name, encoding.words, self.key)).size != size:
                 raise MalformedError("its upload does not have the size that it states")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.core.ciphers.sizing import Sizing, Width, choose_sizing
 from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.headers import Encoding
 from flower_ppfl.core.protocol.server import agreement
 
 # After this many rounds in a row that needed wider lanes, so many rounds start with them.
@@ -35,7 +36,7 @@ class Lanes:
         if any(overflow.wider for overflow in overflows):
             self._widen()
 
-    def reconcile(self, encodings: Iterable[m.Encoding]) -> str | None:
+    def reconcile(self, encodings: Iterable[Encoding]) -> str | None:
         """Try to have nodes that differed encode alike next time. If we can, say what differed."""
         layouts = list(dict.fromkeys(encoding.layout for encoding in encodings))
         if len(layouts) > 1 and not self.layout:

@@ -75,7 +75,7 @@ class KeyHolders:
             enrolment.prepare(1)
             # Where a blinder is gone, another node stands in for it.
             closers = list(dict.fromkeys([*enrolment.blinders, *directory.ready]))
-            closers = closers[: max(len(model.aggregate.attempt.blinders), len(enrolment.blinders))]
+            closers = closers[: max(model.aggregate.origin.blinders, len(enrolment.blinders))]
             answers = insist(
                 directory, "close", dict.fromkeys(closers, Dispatch(m.Close(model.id)))
             )

@@ -12,6 +12,7 @@ from flower_ppfl.core.ciphers.cipher import choose_cipher, describe_cipher
 from flower_ppfl.core.ciphers.sizing import MAX_NODES
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import metrics
+from flower_ppfl.core.protocol.headers import Input
 from flower_ppfl.core.protocol.models import GlobalModel, distance, unpack_arrays
 from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.core.protocol.server import agreement, groups, unblinding
@@ -82,7 +83,7 @@ class Session:
         self._search = self._verdicts.search
         self._first_width = FirstWidth()
         self._deferred: Collection | None = None
-        self._unaccepted: tuple[Collection, tuple[m.Input, ...]] | None = None
+        self._unaccepted: tuple[Collection, tuple[Input, ...]] | None = None
         """A round whose mean the server has read, and that mean's inputs."""
         self._revealed: Arrays | None = None
         self._took_part: set[Peer] = set()
@@ -398,7 +399,7 @@ class Session:
         except PhaseFailed as failure:
             raise TrainingError(f"The model stays encrypted: {failure}.") from None
 
-    def _plain(self, arrays: Arrays, server_round: int, inputs: tuple[m.Input, ...]) -> Snapshot:
+    def _plain(self, arrays: Arrays, server_round: int, inputs: tuple[Input, ...]) -> Snapshot:
         model, body = GlobalModel.plain(arrays, server_round, inputs)
         self._store.put(model, body)
         return Snapshot(server_round, model)

@@ -7,7 +7,7 @@ from typing import Protocol, Self
 from flower_ppfl.core.ciphers.paillier.keys import PublicKey
 from flower_ppfl.core.protocol import blinding
 from flower_ppfl.core.protocol.messages import Reveal
-from flower_ppfl.core.protocol.models import GlobalModel
+from flower_ppfl.core.protocol.models import GlobalModel, empty_model
 from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.core.protocol.server.groups import Groups
 
@@ -79,7 +79,7 @@ class Training:
 
     @classmethod
     def begin(cls, initial: Arrays, store: "TrainingStore") -> Self:
-        start, body = GlobalModel.plain(initial)
+        start, body = GlobalModel.plain(initial) if initial else (empty_model(), b"")
         store.put(start, body)
         return cls(start, Snapshot(0, start))
 

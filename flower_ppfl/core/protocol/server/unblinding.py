@@ -8,6 +8,7 @@ from typing import Any
 from flower_ppfl.core.ciphers.plan import Plan
 from flower_ppfl.core.protocol import blinding, metrics
 from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.headers import AggregateHeader
 from flower_ppfl.core.protocol.models import GlobalModel, body_digest
 from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.core.protocol.server.collection import Collection, PhaseFailed
@@ -183,10 +184,10 @@ class Unblinding:
             ask([self], [*lost, *self.decryptors()[:1]], questions=False)
         raise PhaseFailed("no two key holders decrypted its sum alike")
 
-    def _header(self, body: bytes) -> m.AggregateHeader:
+    def _header(self, body: bytes) -> AggregateHeader:
         assert self._sum is not None
-        return m.AggregateHeader(
-            self.question.attempt, self._cohort, self._sum.encoding, body_digest(body)
+        return AggregateHeader(
+            self.question.attempt.origin, self._cohort, self._sum.encoding, body_digest(body)
         )
 
     def _masks(self, answer: m.Answer) -> bytes:

@@ -116,7 +116,7 @@ class Verdicts:
         assert candidate.model.aggregate is not None
         if accepted == len(rejections) or max(accepted, len(rejections)) < quorum:
             return
-        run_id = candidate.model.aggregate.attempt.terms.run_id
+        run_id = candidate.model.aggregate.origin.run_id
         if accepted > len(rejections):
             self.search.passed([member.identity for member in candidate.cohort])
             self.settle(candidate, Verdict(run_id, candidate.round, candidate.cohort))
