@@ -1,9 +1,10 @@
 """The server's checkpoint of a training: the public key, and the models as the server holds them.
 
 A manifest names the files that hold the models' bodies. Those are written first and removed last,
-so a crash at any point leaves a whole checkpoint.
+so a crash at any point leaves a whole checkpoint. It has a checksum, and each body's hash.
 """
 
+import json
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +28,7 @@ from flower_ppfl.core.protocol.server.training import (
 from flower_ppfl.errors import ConfigError, MalformedError, StorageError
 from flower_ppfl.logs import logger
 
-_VERSION = 2
+_VERSION = 3
 MANIFEST = "checkpoint.json"
 # Besides the starting model there are two aggregates, which may each be three times as large.
 _ROOM = 7
@@ -79,6 +80,7 @@ class CheckpointStore:
                 [v.run_id, v.round, _cohort_fields(v.cohort), v.problem] for v in training.verdicts
             ],
         }
+        fields["checksum"] = _checksum(fields)
         storage.write_document(folder / MANIFEST, "checkpoint", _VERSION, fields)
         with suppress(OSError):  # The checkpoint is whole without these steps.
             # It tells whose training this is, and how recent, even if the manifest is damaged.
@@ -147,7 +149,10 @@ def lock_training(folder: Path) -> FileLock:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    manifest = storage.read_document(path, "checkpoint", _VERSION, 1)
+    manifest = storage.read_document(path, "checkpoint", _VERSION, 2, 1)
+    stated = manifest.pop("checksum", None)
+    if (stated or manifest["version"] == _VERSION) and stated != _checksum(manifest):
+        raise storage.damaged(path, "checkpoint")
     if manifest["version"] == 1:
         stage = Stage.FINISHED if manifest.get("finished") else Stage.OPEN
         manifest |= {"stage": stage.value, "made_for": None, "start": empty_model().frame.hex()}
@@ -184,6 +189,11 @@ def find_training(server_folder: Path, resume: bool | str, app: str) -> str | No
     return None
 
 
+def _checksum(manifest: dict[str, Any]) -> str:
+    fields = {name: value for name, value in manifest.items() if name not in ("format", "version")}
+    return digest("checkpoint", json.dumps(fields).encode()).hex()
+
+
 def _last_saved(manifest: Path) -> int:
     return next(manifest.parent.glob("*.app"), manifest).stat().st_mtime_ns
 
@@ -199,6 +209,8 @@ def _snapshot_fields(snapshot: Snapshot) -> dict[str, Any]:
 
 def _snapshot(fields: dict[str, Any]) -> Snapshot:
     model = GlobalModel(bytes.fromhex(fields["header"]))
+    if model.round not in (0, fields["round"]):  # Older manifests have no checksum.
+        raise ValueError
     return Snapshot(int(fields["round"]), model, _cohort(fields["cohort"]))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,17 @@ from flower_ppfl.errors import StorageError
 
 FILE_NAME = "model.npz"
 _VERSION = 1
+# A flipped flag makes zipfile ask for a password or a codec, with a RuntimeError.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    RuntimeError,
+    LookupError,
+    TypeError,
+    ValueError,
+)
 
 
 def write_model(
@@ -83,5 +95,5 @@ def _archive(path: Path) -> Iterator[tuple[dict[str, Any], zipfile.ZipFile]]:
                 about = json.loads(npy.view(archive.read("about.npy")).tobytes())
                 storage.require_version(path, about["version"], _VERSION)
                 yield about, archive
-        except (zipfile.BadZipFile, EOFError, OSError, KeyError, TypeError, ValueError):
+        except _DAMAGE:
             raise storage.damaged(path, "model") from None

@@ -51,9 +51,9 @@ class NodeStore:
         write_arrays(self._update(phase), "update", outcome.arrays, about)
 
     def kept_update(self, phase: Phase) -> Outcome | None:
-        if not self._update(phase).exists():
+        if (kept := read_arrays(self._update(phase), "update")) is None:
             return None
-        arrays, about = read_arrays(self._update(phase), "update")
+        arrays, about = kept
         return Outcome(
             arrays=arrays,
             records=tuple(wire.decode(Record, bytes.fromhex(frame)) for frame in about["records"]),
@@ -77,7 +77,8 @@ class NodeStore:
     def saved_start(self, key_id: bytes) -> Arrays | None:
         path = self._key_folder(key_id) / "start.arrays"
         try:
-            return read_arrays(path, "starting-model")[0] if path.exists() else None
+            saved = read_arrays(path, "starting-model")
+            return saved[0] if saved else None
         except StorageError as error:
             logger.warning("%s The server's copy is used instead.", error)
             return None

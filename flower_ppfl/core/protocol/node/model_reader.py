@@ -35,8 +35,9 @@ class ModelReader:
     def model(self) -> GlobalModel:
         return GlobalModel(self.delivery.model)
 
+    @cached_property
     def start(self) -> Arrays:
-        """Return the training's starting model, and keep it when it first comes."""
+        """The training's starting model, which is kept when it first comes."""
         node, key_id = self.holder.node, self.holder.key_id
         if node.terms.start == empty_model().id:
             return {}
@@ -112,7 +113,7 @@ class ModelReader:
         self, table: Table, model: GlobalModel, header: AggregateHeader, name: m.Body
     ) -> Arrays:
         holder, origin = self.holder, header.origin
-        body, start, policy = self._body(model, name), self.start(), holder.node.policy
+        body, start, policy = self._body(model, name), self.start, holder.node.policy
         _require_first_sum(table, header, model)
         policy.require_admitted([member.identity for member in header.cohort])
         floor = max(policy.min_cohort, origin.min_cohort)
@@ -145,7 +146,7 @@ class ModelReader:
         if previous.id != header.origin.previous or limit is None:
             raise MalformedError("the previous model is not the aggregate's")
         if previous.id == self.holder.node.terms.start:
-            before: Arrays | None = self.start()
+            before: Arrays | None = self.start
         else:
             before = self.holder.node.store.saved_model(self.holder.key_id, previous.id)
         if before is None and previous.aggregate:

@@ -82,7 +82,7 @@ class Worker:
             # Made now for the usual reply, so that the model need not stay in memory.
             self._early_plan = self._plan(self.reader.model.layout, model, None)
         else:
-            self.reader.start()  # The server takes it that a node which answers has this too.
+            _ = self.reader.start  # The server takes it that a node which answers has this too.
         outcome = node.host.work(self.order, model)
         if outcome.weight and not blinding.is_valid_weight(outcome.weight):
             raise DataError(
@@ -106,7 +106,7 @@ class Worker:
         return make_plan(
             sizing,
             layout,
-            self.reader.start(),
+            self.reader.start,
             None if self.reader.model.id == terms.start else model,
             # Wider lanes are also the server's remedy for nodes whose noise settings differ.
             largest_step=largest_step if sizing.width is Width.PLANNED else None,
@@ -159,7 +159,7 @@ class Worker:
         body = cipher.encrypt(
             key,
             plan,
-            self.reader.start(),
+            self.reader.start,
             arrays,
             member.weight,
             context=attempt.id,
