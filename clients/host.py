@@ -15,6 +15,7 @@ from flower_ppfl.clients.privacy import NoiseOption, protect, refuse_if_protecte
 from flower_ppfl.core import storage
 from flower_ppfl.core.ciphers.streams import digest
 from flower_ppfl.core.protocol.messages import Phase, Reason, Record, Work
+from flower_ppfl.core.protocol.models import distance
 from flower_ppfl.core.protocol.node.policy import Refused
 from flower_ppfl.core.protocol.outcome import Arrays, Outcome
 from flower_ppfl.errors import BudgetError, ConfigError, PpflError
@@ -39,6 +40,7 @@ class ModOptions:
     counts: frozenset[str]
     sums: frozenset[str]
     inputs: InputsOption
+    max_change: float | None
 
 
 def plain_type(message_type: str) -> str:
@@ -131,6 +133,8 @@ class AppHost:
             raise Refused(Reason.MALFORMED, "the order came in a message of the wrong type")
         replies.require_public_weight(order, self.options.public)
         outline: list[Record] = []
+        limit = options.max_change if attempt.phase is Phase.TRAIN else None
+        received = {} if limit is None else dict(model)
 
         def run() -> Outcome:
             # The app gets the only copy, and noise keeps what it needs, so training has the room.
@@ -153,6 +157,13 @@ class AppHost:
             min_cohort=attempt.terms.min_cohort,
             training_id=attempt.key_id.hex(),
         )
+        # The noised update is measured, so that staying out reveals nothing beyond the noise.
+        if (
+            limit is not None
+            and outcome.weight
+            and not (change := distance(outcome.arrays, received)) <= limit
+        ):
+            raise Refused(Reason.DIVERGED, f"it has the norm {change:.4g}, above {limit:g}")
         if not outcome.records:
             outcome = replace(outcome, records=replies.without_values(outline, order.weight_key))
         if attempt.phase is Phase.EVALUATE:

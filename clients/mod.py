@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from numbers import Real
 from pathlib import Path
 
 from flwr.app import Context, Error, Message, RecordDict
@@ -62,6 +63,9 @@ class BlindedPaillierMod:
     max_share : float (default: 0.95)
         The largest part of a cohort's weight that one member may have. Node config
         ``ppfl-max-share`` takes precedence.
+    max_change : float, optional
+        The largest L2 norm of a change to the model's float arrays that this node uploads. Past
+        it, the node stays out of that round, and the server's log names it.
     inputs : function of the Context, optional
         Returns texts, by name, that say what the model's inputs and outputs mean. Nodes train
         together only if theirs are equal, and the texts are saved with the model.
@@ -76,6 +80,7 @@ class BlindedPaillierMod:
         sums: Iterable[str] = (),
         allow: Iterable[str] = (),
         max_share: float = DEFAULT_MAX_SHARE,
+        max_change: float | None = None,
         inputs: InputsOption = None,
     ) -> None:
         self._allowed, summed = _message_types("allow", allow), _message_types("sums", sums)
@@ -84,8 +89,10 @@ class BlindedPaillierMod:
                 f"{min(both)!r} is in both sums and allow, so the server could read each node's "
                 "reply. Remove it from allow."
             )
+        if max_change is not None and not (isinstance(max_change, Real) and max_change > 0):
+            raise ConfigError(f"max_change is {max_change!r}. Give a positive L2 norm, or None.")
         self._options = ModOptions(
-            noise, _names("public", public), _names("counts", counts), summed, inputs
+            noise, _names("public", public), _names("counts", counts), summed, inputs, max_change
         )
         self._max_share = checked_share("max_share", max_share)
 

@@ -107,7 +107,7 @@ class Cohort:
 
     def explain_absence(self, names: Sequence[str]) -> None:
         new = [name for name in names if name not in self.warned]
-        if not new or self.collection.in_search:
+        if not new:
             return
         self.warned.update(new)
         records = [r for upload in self.collection.uploads.values() for r in upload.records]

@@ -140,7 +140,7 @@ class Run:
             return sampled
         exact = phase is Phase.TRAIN and self.needs.exact_cohort
         in_groups = self.options.fixed_groups and not exact
-        peers = self.session.sample(len(sampled), in_groups=in_groups, phase=phase)
+        peers = self.session.sample(len(sampled), in_groups=in_groups)
         self._drawn = {peer.node_id for peer in peers}
         return [peer.node_id for peer in peers]
 

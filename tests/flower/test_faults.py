@@ -14,6 +14,7 @@ import pytest
 from flwr.serverapp.strategy import FedAvg
 
 from flower_ppfl import load_model
+from flower_ppfl.clients import BlindedPaillierMod
 from flower_ppfl.core import storage
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.state.node import KEY_FILE
@@ -27,6 +28,7 @@ from tests.apps import (
     Toy,
     assert_same,
     bodies_in,
+    cohort,
     folder_of,
     identity_of,
     journal,
@@ -243,3 +245,18 @@ def test_the_result_and_the_journal_are_true_whatever_befalls_the_messages(seed)
                 assert_same(load_model(), models[rounds])
     if result is not None:
         assert_same(load_model() if options["reveal"] == "never" else result.arrays, models[rounds])
+
+
+@pytest.mark.parametrize("reveal", ["final", "every-round"])
+def test_a_node_beyond_its_own_max_change_stays_out_of_that_round(reveal, caplog):
+    def update(partition, number, model):
+        scale = 1000 if (partition, number) == (3, 2) else 1
+        return {name: array * scale for name, array in nudge(partition, number, model).items()}
+
+    toy = Toy(update, mods=[BlindedPaillierMod(max_change=50)])
+    with MemoryGrid(toy.app, 4) as grid:
+        result = train(grid, no_evaluation(), rounds=3, reveal=reveal)
+    assert [cohort(grid, n) for n in (1, 2, 3)] == [[0, 1, 2, 3], [0, 1, 2], [0, 1, 2, 3]]
+    assert_same(toy.calls[-1].received, toy.mean(2, [0, 1, 2]))
+    assert_same(result.arrays, toy.mean(3))
+    assert f"(node {grid.nodes[3].id}) at 'train': its update is beyond" in caplog.text

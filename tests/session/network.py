@@ -187,19 +187,19 @@ class Server:
 
     def _round(self, number, *, last):
         session = self.session
-        collection = self.collections["train"][number] = session.train(self._job(number, "train"))
+        collection = self.collections["train"][number] = session.train(self._job(number))
         session.unblind(collection)
         session.accept()
         if self.evaluate and not session.failing:
             defer = self.evaluate == "deferred" and not last
-            if collection := session.evaluate(self._job(number, "evaluate"), defer=defer):
+            if collection := session.evaluate(self._job(number), defer=defer):
                 self.collections["evaluate"][number] = collection
                 if not defer:
                     session.unblind(collection)
 
-    def _job(self, number, phase):
+    def _job(self, number):
         self.session.trainers()
-        peers = self.session.sample(self.sample, in_groups=True, phase=m.Phase(phase))
+        peers = self.session.sample(self.sample, in_groups=True)
         return Job(number, {p.node_id: Task(None, "arrays") for p in peers}, "n", self.timeout)
 
     # What came of it.

@@ -148,12 +148,10 @@ def play(seed):
         evaluate=choice([None, None, "at once", "deferred"]),
         store=CrashStore(),
     )
-    seen, guilty = network.seen, None
+    seen = network.seen
     for kind in generator.sample(list(LASTING), choice([0, 1, 1, 2])):
         node = choice(network.nodes)
         if kind == "spoil" or (kind == "scale" and server.max_change):
-            # One that turns bad after it was cleared of another's doing could frame a third.
-            node = guilty = guilty or node
             rounds = choice([3, 7])
         network.at_trip[generator.randrange(8)].append(partial(LASTING[kind], node))
         seen[kind] += 1
@@ -171,9 +169,7 @@ def play(seed):
         server.training = getattr(server.store, "saved", server.training)
         model, seen["crashed"] = None, 1
     for peer in server.session.directory.known:
-        if peer.standing.failure and peer.standing.failure.cause in (Fault.SPOILER, Fault.BAD_MAC):
-            assert network.names[peer.identity] is guilty
-            seen["barred"] += 1
+        assert not peer.standing.failure or peer.standing.failure.cause is not Fault.BAD_MAC
     collections = [c for phase in server.collections.values() for c in phase.values()]
     seen["sent again"] += any(len(c.attempts) > 1 for c in collections)
     seen["deferred"] += server.evaluate == "deferred"

@@ -273,6 +273,7 @@ class Reason(Enum):
     STORAGE = "its folder is full, read-only or damaged"
     APP_FAILED = "its ClientApp failed"
     BAD_OUTPUT = "its ClientApp's reply cannot be aggregated"
+    DIVERGED = "its update is beyond its mod's max_change"
     BUDGET = "its privacy budget or its noise does not allow it"
     BAD_CONFIG = "its node config or its use of noise is wrong"
     WEIGHT_KEY = "the strategy's weighted_by_key is not named in its mod's public option"

@@ -135,15 +135,9 @@ class Collection:
         return {peer: why for peer, why in self.dropped.items() if why.cause in REJECTIONS}
 
     @property
-    def in_search(self) -> bool:
-        """Whether suspects were left out. Such cohorts differ by single nodes."""
-        return any(why.cause is Fault.SUSPECT for why in self.dropped.values())
-
-    @property
     def explanation(self) -> str:
         """The problem, and the commonest reason for which nodes were left out."""
-        failed = {p: why for p, why in self.dropped.items() if why.cause is not Fault.SUSPECT}
-        if not (failed := failed or self.enrolment.left_out):
+        if not (failed := self.dropped or self.enrolment.left_out):
             return self.problem
         [(cause, count)] = Counter(why.cause for why in failed.values()).most_common(1)
         peer, why = next((peer, why) for peer, why in failed.items() if why.cause is cause)

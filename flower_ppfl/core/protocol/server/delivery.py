@@ -11,7 +11,13 @@ from flower_ppfl.core.protocol.server.standing import Failure
 from flower_ppfl.core.protocol.server.training import Training, TrainingStore
 
 # A node gives these only after it has checked and kept the model.
-AFTER_OPENING = (m.Reason.APP_FAILED, m.Reason.BAD_OUTPUT, m.Reason.BUDGET, m.Reason.INPUTS)
+AFTER_OPENING = (
+    m.Reason.APP_FAILED,
+    m.Reason.BAD_OUTPUT,
+    m.Reason.DIVERGED,
+    m.Reason.BUDGET,
+    m.Reason.INPUTS,
+)
 REJECTIONS = (m.Reason.CHECK_FAILED, m.Reason.TOO_FAR)
 
 

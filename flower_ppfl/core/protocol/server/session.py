@@ -25,7 +25,7 @@ from flower_ppfl.core.protocol.server.lanes import FirstWidth
 from flower_ppfl.core.protocol.server.link import Link, Transport
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.revealing import KeyHolders
-from flower_ppfl.core.protocol.server.standing import Failure, Fault
+from flower_ppfl.core.protocol.server.standing import Fault
 from flower_ppfl.core.protocol.server.training import (
     Key,
     Snapshot,
@@ -80,7 +80,6 @@ class Session:
         self._models = Models(training, store, self.hidden)
         self._holders = KeyHolders(self.enrolment, self._models, settings.timeout)
         self._verdicts = Verdicts(self._holders)
-        self._search = self._verdicts.search
         self._first_width = FirstWidth()
         self._deferred: Collection | None = None
         self._unaccepted: tuple[Collection, tuple[Input, ...]] | None = None
@@ -118,16 +117,14 @@ class Session:
         self.enrolment.prepare(max(needed, self.terms.min_cohort))
         return self.enrolment.trainers
 
-    def sample(self, count: int, *, in_groups: bool, phase: m.Phase = m.Phase.TRAIN) -> list[Peer]:
+    def sample(self, count: int, *, in_groups: bool) -> list[Peer]:
         """Draw at least so many of the nodes that can work, as far as a cohort holds them."""
         trainers = {peer.identity: peer for peer in self.enrolment.trainers}
         if in_groups:
             drawn = groups.draw(self.training.groups, list(trainers), count, self.terms.min_cohort)
         else:
             drawn = groups.shuffled(list(trainers))[:count]
-        searched = self._search.wanted if phase is m.Phase.TRAIN else []
-        chosen = [node for node in dict.fromkeys([*searched, *drawn]) if node in trainers]
-        return [trainers[node] for node in chosen[:MAX_NODES]]
+        return [trainers[node] for node in drawn[:MAX_NODES]]
 
     # A round.
 
@@ -148,7 +145,6 @@ class Session:
         if evaluation:
             evaluation.complete()
         collection.complete()
-        self._search.note_present([peer.identity for peer in collection.uploads])
         self._first_width.note(job.round, collection.lanes.width)
         return collection
 
@@ -215,8 +211,6 @@ class Session:
             self._verdicts.spoiled(run_id, number, collection.contributors, spoiled)
         elif collection.problem:
             self._verdicts.fail(Verdict(run_id, number, problem=collection.explanation))
-        elif self._search.suspects:
-            self._verdicts.verify()  # The next cohort depends on the verdict.
 
     def flush(self) -> None:
         """Finish a deferred evaluation without waiting for another round."""
@@ -335,15 +329,11 @@ class Session:
             raise TrainingError(f"No more rounds can follow, as {m.Reason.CLOSED.value}.")
         model, width = self.training.newest.model, self._first_width.of(job.round)
         collection = Collection(job, phase, model, self.enrolment, self._models, width)
-        peers = {peer.identity: peer for peer in collection.tasks if not peer.hello.marked}
+        peers = [peer for peer in collection.tasks if not peer.hello.marked]
         if len({task.config for task in job.tasks.values()}) > 1:
-            agreement.require_mixed_config([*peers.values(), *self.enrolment.blinders])
-        chosen = list(peers)
-        if phase is m.Phase.TRAIN:
-            chosen = self._search.choose(chosen, self.training.groups)
-            collection.dropped = {peers[n]: Failure(Fault.SUSPECT) for n in peers.keys() - chosen}
-        self._took_part.update(peers[node] for node in chosen)
-        collection.send([peers[node] for node in chosen], behind=self._deferred is not None)
+            agreement.require_mixed_config([*peers, *self.enrolment.blinders])
+        self._took_part.update(peers)
+        collection.send(peers, behind=self._deferred is not None)
         return collection
 
     def _hand_over(self) -> None:
@@ -359,7 +349,7 @@ class Session:
         training, common = self.training, metrics.common(collection.uploads.values())
         if collection.phase is not m.Phase.SUM:
             agreement.require_same_counts(collection.uploads)
-        openings = [] if collection.in_search else [m.Opening(x.name, x.length) for x in common]
+        openings = [m.Opening(x.name, x.length) for x in common]
         if collection.phase is m.Phase.EVALUATE:
             training.evaluated = collection.model.id
         assert training.key is not None
@@ -390,7 +380,6 @@ class Session:
             raise Spoiled(m.Reason.TOO_FAR)
         collection.mean = mean
         if collection.phase is m.Phase.TRAIN:
-            self._search.passed([peer.identity for peer in collection.uploads])
             self._unaccepted = collection, model.inputs
 
     def _disclosed(self, model: GlobalModel, closures: tuple[m.Signed, ...] = ()) -> Arrays:

@@ -37,8 +37,6 @@ class Fault(Enum):
     OTHER_INPUTS = "what its model's inputs mean differs from most nodes'"
     OTHER_CONFIG = "it had another config than most nodes"
     BAD_MAC = "its MAC was bad"
-    SPOILER = "it spoiled the sum of nodes that had been cleared"
-    SUSPECT = "it sits out while the server looks for a node that spoils rounds"
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ _CONSEQUENCES: dict[Consequence, tuple[Reason | Fault, ...]] = {
         *(Fault.UNPROTECTED, Fault.VERSION, Fault.OTHER_INPUTS, Reason.INPUTS, Reason.STORAGE),
         *(Reason.BAD_CONFIG, Reason.MIN_COHORT, Reason.LOOSENED, Reason.WEIGHT_KEY),
     ),
-    Consequence.BAR: (Fault.NO_FOLDER, Fault.TWIN, Fault.STRANGER, Fault.BAD_MAC, Fault.SPOILER),
+    Consequence.BAR: (Fault.NO_FOLDER, Fault.TWIN, Fault.STRANGER, Fault.BAD_MAC),
 }
 _CONSEQUENCE_OF = {cause: then for then, causes in _CONSEQUENCES.items() for cause in causes}
 

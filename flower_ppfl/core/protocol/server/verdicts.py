@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from flower_ppfl.core.protocol.messages import Phase, Reason
+from flower_ppfl.core.protocol.messages import Reason
 from flower_ppfl.core.protocol.models import GlobalModel
 from flower_ppfl.core.protocol.server.collection import Collection
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.revealing import KeyHolders
-from flower_ppfl.core.protocol.server.spoilers import Search
-from flower_ppfl.core.protocol.server.standing import Failure, Fault
+from flower_ppfl.core.protocol.server.standing import Failure
 from flower_ppfl.core.protocol.server.training import Contributor, Snapshot, Verdict
 from flower_ppfl.core.protocol.server.unblinding import WITNESSES
 from flower_ppfl.errors import TrainingError
@@ -23,10 +22,10 @@ class Verdicts:
         self._holders, self._directory = holders, holders.enrolment.directory
         self._training, self._store = holders.models.training, holders.models.store
         self._link = self._directory.link
-        self.search = Search(self._link.terms.min_cohort)
         self._failed: Verdict | None = None
         self._rejected: GlobalModel | None = None
-        self._failures_in_a_row = 0
+        self._in_a_row: list[set[bytes]] = []
+        """For each round that failed since the last good one, its cohort if that spoiled it."""
 
     @property
     def last_failure(self) -> Verdict | None:
@@ -77,24 +76,21 @@ class Verdicts:
         self._training.good, self._training.candidate = Snapshot(good.round, good.model), None
         if verdict:
             self._training.verdicts.append(verdict)
-            self._failures_in_a_row = 0
+            self._in_a_row = []
         self._store.save(self._training)
 
     def spoiled(
         self, run_id: int, server_round: int, cohort: Sequence[Contributor], reason: Reason
     ) -> None:
-        spoiler, progress = self.search.failed([member.identity for member in cohort])
-        if spoiler and (peer := self._directory.find(spoiler)):
-            self._link.note_failure(peer, Phase.TRAIN, Failure(Fault.SPOILER))
         if reason is Reason.TOO_FAR:
             problem = f"{reason.value}, so a node poisoned it, or max_change is too small"
         else:
             problem = (
                 f"{reason.value}, so a node or a blinder spoiled the sum, or the server altered it"
             )
-        self.fail(Verdict(run_id, server_round, problem=problem), progress=progress)
+        self.fail(Verdict(run_id, server_round, problem=problem), spoiled_by=cohort)
 
-    def fail(self, verdict: Verdict, *, progress: bool = False) -> None:
+    def fail(self, verdict: Verdict, *, spoiled_by: Sequence[Contributor] = ()) -> None:
         self._failed = verdict
         self._training.verdicts.append(verdict)
         self._store.save(self._training)
@@ -103,10 +99,13 @@ class Verdicts:
             verdict.round,
             verdict.problem,
         )
-        self._failures_in_a_row = 0 if progress else self._failures_in_a_row + 1
-        if self._failures_in_a_row >= _FAILURES_IN_A_ROW:
+        self._in_a_row.append({member.identity for member in spoiled_by})
+        if len(self._in_a_row) >= _FAILURES_IN_A_ROW:
+            common = sorted(map(str, map(self._directory.find, set.intersection(*self._in_a_row))))
+            suspects = f" These nodes were in all of them: {', '.join(common)}." if common else ""
             raise TrainingError(
                 f"{_FAILURES_IN_A_ROW} rounds in a row failed, the last because {verdict.problem}."
+                + suspects
             )
 
     def _count(self, accepted: int, rejections: Mapping[Peer, Failure], *, quorum: int) -> None:
@@ -118,7 +117,6 @@ class Verdicts:
             return
         run_id = candidate.model.aggregate.origin.run_id
         if accepted > len(rejections):
-            self.search.passed([member.identity for member in candidate.cohort])
             self.settle(candidate, Verdict(run_id, candidate.round, candidate.cohort))
         else:
             self._training.candidate, self._rejected = None, candidate.model
