@@ -55,14 +55,6 @@ class AppHost:
     options: ModOptions
 
     @property
-    def population(self) -> int | None:
-        """A simulation's nodes have these two keys and no others, and all start at once."""
-        config = self.context.node_config
-        size = config.get("num-partitions")
-        simulated = config.keys() == {"partition-id", "num-partitions"}
-        return size if simulated and isinstance(size, int) and size > 0 else None
-
-    @property
     def large_state(self) -> bool:
         records = self.context.state.values()
         return sum(record.count_bytes() for record in records) > _LARGE_STATE_BYTES

@@ -37,6 +37,11 @@ def is_flowers(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("flwr.")
 
 
+def is_simulation(grid: Any) -> bool:
+    """Only the Grid of a simulation holds the nodes' messages itself, in Flower's `LinkState`."""
+    return is_flowers(type(getattr(grid, "state", None)))
+
+
 def content_hash(record: Any) -> str:
     """Flower names each record by the hash of its content."""
     return str(record.object_id)

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from flower_ppfl.core.protocol.messages import Packet
 from flower_ppfl.core.protocol.server.standing import Failure, Fault
-from flower_ppfl.flower_internals import REACHED_NO_APP
+from flower_ppfl.flower_internals import REACHED_NO_APP, is_simulation
 from flower_ppfl.flower_records import PACKET_RECORD, find_packet, opaque_array, packet_record
 
 _PULL_BYTES = 2**27
@@ -30,6 +30,7 @@ class GridTransport:
 
     def __init__(self, grid: Grid, parameters: int, message_type: str = MessageType.TRAIN) -> None:
         self._grid, self.message_type = grid, message_type
+        self.simulated = is_simulation(grid)
         self._reply_bytes = _BYTES_PER_PARAMETER * parameters or _PULL_BYTES
 
     def node_ids(self) -> set[int]:

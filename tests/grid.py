@@ -84,6 +84,11 @@ class MemoryGrid(Grid):
         """Every byte that the server sent or received."""
         return b"".join(map(serialised, self.sent + self.received))
 
+    @property
+    def unanswered(self):
+        """The replies that the server has yet to pull."""
+        return [reply for _, reply in self._replies]
+
     def handle(self, node, message):
         context = Context(self.run_id, node.id, node.config, RecordDict(), self.run_config)
         try:

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
 
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.errors import TrainingError
@@ -30,7 +31,8 @@ def failed_rounds():
 
 
 def test_a_simulations_two_nodes_are_refused_at_once_with_the_remedy():
-    with MemoryGrid(Toy().app, [{"num-partitions": 2}] * 2) as grid:
+    with MemoryGrid(Toy().app, 2) as grid:
+        grid.state = InMemoryLinkState.__new__(InMemoryLinkState)  # As a simulation's Grid has.
         with pytest.raises(TrainingError, match=r"(?s)num-supernodes=3"):
             train(grid, patience=120)
         assert grid.skipped < 5
@@ -54,6 +56,19 @@ def test_nodes_that_connect_while_the_server_waits_are_taken():
         for seconds, node in zip((1, 5, 15), grid.nodes, strict=True):
             grid.after(seconds, node.restart)
         assert_same(train(grid).arrays, toy.mean(2))
+
+
+def test_nodes_with_only_a_partition_and_their_number_are_a_deployment():
+    """One is late and one loses its folder. A simulation has neither, and would stop."""
+    toy, queued = Toy(), []
+    with Eventful(toy.app, [{"num-partitions": 4}] * 4) as grid:
+        stop(*grid.nodes[2:])
+        grid.after(3, lambda: [node.restart() for node in grid.nodes[2:]])
+        grid.before["train", 2] = lambda: queued.extend(grid.unanswered)
+        grid.before["unblind-train", 2] = lambda: shutil.rmtree(folder_of(grid.nodes[3]))
+        result = train(grid, rounds=4)
+    assert_same(result.arrays, toy.mean(4, [0, 1, 2, 3]))
+    assert len(queued) == 4, "round 2 was sent behind round 1's evaluation"
 
 
 def test_a_marked_blinder_never_trains_and_is_the_only_blinder():

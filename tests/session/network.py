@@ -36,6 +36,8 @@ def step_of(order):
 class Network:
     """Like a SuperNode, each node takes its messages one after the other."""
 
+    simulated = False
+
     def __init__(self, size):
         KEYS.taken = 0
         self.time = self._began = 1.8e9

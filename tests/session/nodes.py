@@ -121,7 +121,6 @@ class Node:
     """Whether its app raises."""
     tamper: object = None
     """A function from a result and its bodies to what the node signs instead."""
-    population: int | None = None
     large_state: bool = False
 
     def __post_init__(self):

@@ -264,8 +264,8 @@ def test_a_node_that_restarts_while_its_old_id_lingers_is_taken_back():
 
 
 @pytest.mark.parametrize("hosts", [2, 10**6], ids=["two hosts", "a pod for each message"])
-@pytest.mark.parametrize("population", [None, 4], ids=["deployed", "simulated"])
-def test_nodes_whose_folders_do_not_last_stop_the_run_with_the_remedy(hosts, population):
+@pytest.mark.parametrize("simulated", [False, True], ids=["deployed", "simulated"])
+def test_nodes_whose_folders_do_not_last_stop_the_run_with_the_remedy(hosts, simulated):
     class Wandering(Network):
         def requests(self, node, packet):
             turn[node] = (turn.get(node, 0) + 1) % hosts
@@ -273,7 +273,7 @@ def test_nodes_whose_folders_do_not_last_stop_the_run_with_the_remedy(hosts, pop
             return [packet]
 
     turn, folders, network = {}, {}, Wandering(4)
-    set_all(network.nodes, population=population)
+    network.simulated = simulated
     with pytest.raises(TrainingError, match=r"identity keeps changing.*shared volume"):
         Server(network).play(3)
     assert not network.calls

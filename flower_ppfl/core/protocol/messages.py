@@ -328,8 +328,6 @@ class Hello:
     max_share: float
     one_config: bool
     clock: float
-    population: int | None
-    """How many nodes there will ever be. Only a simulated node can tell."""
     attachment: Attachment
 
 

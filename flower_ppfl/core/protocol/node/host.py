@@ -59,9 +59,6 @@ class Host(Protocol):
     """The user's app, during one message."""
 
     @property
-    def population(self) -> int | None: ...
-
-    @property
     def large_state(self) -> bool: ...
 
     def now(self) -> float: ...

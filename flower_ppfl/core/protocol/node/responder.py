@@ -120,7 +120,6 @@ class _Responder:
             max_share=policy.max_share,
             one_config=policy.one_config,
             clock=node.host.now(),
-            population=node.host.population,
             attachment=node.host.greeting_attachment() if order.wants_attachment else b"",
         )
 

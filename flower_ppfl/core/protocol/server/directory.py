@@ -44,14 +44,15 @@ class Directory:
 
     @property
     def population(self) -> int | None:
-        """How many nodes there will ever be, if they all say the same."""
-        sizes = {peer.hello.population for peer in self._by_identity.values()}
-        return sizes.pop() if len(sizes) == 1 else None
+        """How many nodes there will ever be. A simulation has them all before any answers."""
+        return len(self._visible) if self.link.transport.simulated and self._by_node_id else None
 
     @property
     def messages_may_queue(self) -> bool:
         """Between queued messages, Flower loses a node's state if it is simulated or large."""
-        return not (self.population or any(p.large_state for p in self._by_identity.values()))
+        return not (
+            self.link.transport.simulated or any(p.large_state for p in self._by_identity.values())
+        )
 
     def find(self, identity: bytes) -> Peer | None:
         return self._by_identity.get(identity)
@@ -166,13 +167,14 @@ class Directory:
         """Bar a node that has lost its folder twice within two rounds, or once in a simulation."""
         last = self._identity_changed.get(peer.node_id)
         self._identity_changed[peer.node_id] = self.link.round
-        if not peer.hello.population and (last is None or last < self.link.round - 1):
+        simulated = self.link.transport.simulated
+        if not simulated and (last is None or last < self.link.round - 1):
             return False
         failure = Failure(Fault.NO_FOLDER)
         self.link.note_failure(peer, "greet", failure)
         barred = [p for p in self.connected if p.standing.failure == failure]
         # Simulated nodes all run alike, so the others are no better off.
-        if peer.hello.population or 2 * len(barred) >= len(self._visible):
+        if simulated or 2 * len(barred) >= len(self._visible):
             raise TrainingError(f"The run cannot go on, because of {peer}: {failure}.")
         return True
 

@@ -33,6 +33,10 @@ _RESULTS: dict[type, Any] = {
 class Transport(Protocol):
     """The network and its clock."""
 
+    @property
+    def simulated(self) -> bool:
+        """Whether all nodes run in Flower's simulation, and so start together and run alike."""
+
     def node_ids(self) -> set[int]: ...
 
     def now(self) -> float: ...
