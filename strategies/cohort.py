@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from flower_ppfl.core.protocol import metrics
-from flower_ppfl.core.protocol.messages import Record
+from flower_ppfl.core.protocol.messages import Metric, Phase, Record
 from flower_ppfl.core.protocol.metrics import Form
 from flower_ppfl.core.protocol.outcome import Metrics
 from flower_ppfl.core.protocol.outline import public_values
@@ -14,12 +15,10 @@ from flower_ppfl.core.protocol.server.collection import Collection
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.errors import HiddenValueError
 from flower_ppfl.logs import logger
-from flower_ppfl.strategies import metrics_function
-from flower_ppfl.strategies.hidden import Hidden
-from flower_ppfl.strategies.metrics_function import Function
+from flower_ppfl.strategies.hidden import Hidden, Reading
+from flower_ppfl.strategies.terms import Column
 
 _INTEGERS = 2**63
-_NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,10 @@ class Cohort:
     """Gives the blinded name of a record's key."""
     warned: set[str]
     """The results that the log has already explained."""
+
+    @property
+    def phase(self) -> Phase:
+        return self.collection.phase
 
     @property
     def members(self) -> list[Peer]:
@@ -64,6 +67,10 @@ class Cohort:
         return {name: t.value for name, t in self.collection.totals.items() if t.form is Form.MEAN}
 
     @property
+    def counts(self) -> set[str]:
+        return {name for name, t in self.collection.totals.items() if t.form is Form.SUM}
+
+    @property
     def summary(self) -> Metrics:
         """What the journal keeps."""
         totals = self.collection.totals.items()
@@ -78,12 +85,21 @@ class Cohort:
         ]
         return blinded | weighted_means(public, self.weights)
 
-    def outlines(self, means: Mapping[str, Any]) -> Iterator[list[Outline]]:
-        """Yield each member's records, in which ``means`` stand in for its blinded metrics."""
-        weight_key = self.collection.job.weight_key
-        for peer, weight in zip(self.members, self.weights, strict=True):
+    def outlines(self, reading: Reading) -> Iterator[list[Outline]]:
+        """Yield the records of each member's reply."""
+        weights, weight_key = self.weights, self.collection.job.weight_key
+        cohort_weight, totals = sum(weights), self.collection.totals
+
+        @cache
+        def columns(key: str, metric: Metric) -> Column | list[Column]:
+            total = totals.get(metric.name)
+            values = metrics.as_list(total.value) if total else [None] * (metric.length or 1)
+            each = [Column(key, metric.integer, v, len(weights), cohort_weight) for v in values]
+            return each[0] if metric.length is None else each[: metric.length]
+
+        for member, (peer, weight) in enumerate(zip(self.members, weights, strict=True)):
             upload = self.collection.uploads[peer]
-            blinded, outlines = {metric.name for metric in upload.metrics}, []
+            blinded, outlines = {metric.name: metric for metric in upload.metrics}, []
             for record in upload.records:
                 public, hidden = public_values(record), {}
                 for key in record.hidden:
@@ -91,35 +107,20 @@ class Cohort:
                     if name == weight_key:
                         public[key] = weight
                     else:
-                        hidden[key] = Hidden(
-                            key, name if name in blinded else None, means.get(name)
-                        )
+                        own = columns(key, blinded[name]) if name in blinded else None
+                        hidden[key] = Hidden(key, own, member, weight, reading)
                 outlines.append(Outline(record, public, hidden))
             yield outlines
 
-    def results(self, function: Function) -> dict[str, Any]:
-        """Return what the function would for the true values, as far as the totals settle it."""
-        members = [upload.metrics for upload in self.collection.uploads.values()]
-        totals = self.collection.totals
-        kept, others = metrics_function.true_results(function, self.weights, members, totals)
-        self.explain_absence(others)
-        return kept
-
     def explain_absence(self, names: Sequence[str]) -> None:
-        new = [name for name in names if name not in self.warned]
-        if not new:
-            return
-        self.warned.update(new)
-        records = [r for upload in self.collection.uploads.values() for r in upload.records]
-        hidden = {key for r in records for key in r.hidden} - {self.collection.job.weight_key}
-        likely = {key for key in hidden if any(key in str(name) for name in new)} or hidden
-        logger.warning(
-            "Leaving %s out of the results. The server has only one total of each metric that all "
-            "nodes report: its weighted mean, or a sum of counts. If it may read each node's "
-            "value, name what is needed in the mod, as in BlindedPaillierMod(public=%r).",
-            ", ".join(map(repr, new)),
-            sorted(likely)[:_NAMES_SHOWN],
-        )
+        """Say once why Flower's own aggregation has no mean of these metrics."""
+        if new := [name for name in names if name not in self.warned]:
+            self.warned.update(new)
+            logger.warning(
+                "There is no mean of %s: the nodes do not all report it alike. Have every node "
+                "report it, with the same length and the same public option.",
+                ", ".join(map(repr, new)),
+            )
 
     def require_whole(self, weights: Sequence[tuple[int, Any]]) -> None:
         """Refuse replies, given as node ids and weights, that the mean is not of."""

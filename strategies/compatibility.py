@@ -14,7 +14,7 @@ _AVERAGING = {"FedAvg", "FaultTolerantFedAvg"}
 _OPTIMISING = {"FedAvgM", "FedAdam", "FedYogi", "FedAdagrad"}
 _NOISING = {"DifferentialPrivacyClientSideFixedClipping"}
 
-_MINIMUMS = {
+MINIMUMS = {
     Phase.TRAIN: ("min_train_nodes", "min_fit_clients"),
     Phase.EVALUATE: ("min_evaluate_nodes", "min_evaluate_clients"),
 }
@@ -30,6 +30,7 @@ class Needs:
     """The layer that adds Flower's central noise, if there is one."""
     averages: bool
     """Whether the innermost layer builds on Flower's FedAvg."""
+    min_cohort: int
 
     @property
     def core(self) -> Any:
@@ -44,9 +45,14 @@ class Needs:
         """Return how many nodes it waits for. It would wait forever, so we do the waiting."""
         if getattr(self.core, _FRACTIONS[phase], 1) == 0:
             return 0
-        names = (*_MINIMUMS[phase], "min_available_nodes", "min_available_clients")
+        names = (*MINIMUMS[phase], "min_available_nodes", "min_available_clients")
         wanted: list[int] = [getattr(self.core, name, 1) for name in names]
-        return max(*wanted, self.exact_cohort or 1 if phase is Phase.TRAIN else 1)
+        exact = self.exact_cohort if phase is Phase.TRAIN else None
+        return max(*wanted, self.min_cohort, exact or 1)
+
+    def raised(self, minimum: int) -> int:
+        """Flower samples as few as 2 nodes by default, which could never be unblinded."""
+        return minimum and max(minimum, self.min_cohort)
 
     def objection(self, weights: Collection[float]) -> str:
         """Say why the strategy cannot use a cohort, before anything is unblinded."""
@@ -86,6 +92,7 @@ def examine(strategy: Any, method: str, options: Options) -> Needs:
             (layer for layer, kind in zip(layers, kinds, strict=True) if kind & _NOISING), None
         ),
         averages=bool(kinds[-1] & _AVERAGING),
+        min_cohort=options.min_cohort,
     )
     if needs.exact_cohort and needs.exact_cohort < options.min_cohort:
         raise ConfigError(
@@ -96,10 +103,6 @@ def examine(strategy: Any, method: str, options: Options) -> Needs:
             "A resumed run would forget what Flower's privacy accountant has spent. Drop resume, "
             "or use the mod's UpdateNoise, whose ledger is durable."
         )
-    # Flower samples as few as 2 nodes by default, which could never be unblinded.
-    for minimum in (*_MINIMUMS[Phase.TRAIN], *_MINIMUMS[Phase.EVALUATE]):
-        if 0 < getattr(needs.core, minimum, 0) < options.min_cohort:
-            setattr(needs.core, minimum, options.min_cohort)
     return needs
 
 

@@ -1,10 +1,11 @@
 """What stands in for the values that the server does not have. Reading one names the remedy."""
 
-import copy
 import math
 from collections import UserDict
 from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
 from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cached_property
 from typing import Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
@@ -13,18 +14,18 @@ from numpy.typing import NDArray
 
 from flower_ppfl.core.ciphers.layout import ArraySpec, Layout
 from flower_ppfl.errors import EncryptedModelError, HiddenValueError
+from flower_ppfl.strategies.terms import Column, refuse
 
 # A plain Array that is made from a stand-in's fields quotes this type in its error.
 _STYPE = "encrypted by flower-ppfl (see reveal)"
 _NPY_HEADER_BYTES = 128
-_NOT_QUALIFYING = (
-    "That suits code which needs only the weighted mean, and not an unweighted mean, FedNova, or "
-    "anything else that looks at single nodes."
+_PROMISE = (
+    "That is your promise that the code needs only the weighted mean. A false promise gives wrong "
+    "numbers and no error, as with an unweighted mean, FedNova, or whatever looks at single nodes."
 )
 _UPDATE_REMEDY = (
     "The server never gets a node's arrays. Call super()'s aggregation for the mean. Or pass "
-    'needs_only_mean=True and reveal="every-round", and every reply holds the mean. '
-    + _NOT_QUALIFYING
+    'needs_only_mean=True and reveal="every-round", and every reply holds the mean. ' + _PROMISE
 )
 
 
@@ -37,7 +38,7 @@ class Source:
 
 
 def _no_update() -> NoReturn:
-    raise EncryptedModelError(_UPDATE_REMEDY)
+    refuse(EncryptedModelError(_UPDATE_REMEDY))
 
 
 NODE_UPDATE = Source(_no_update)
@@ -136,26 +137,55 @@ class HiddenTensors(list[bytes]):
         return self
 
 
+class Reading(Enum):
+    """What a node's blinded metric reads as."""
+
+    ERROR = auto()
+    MEAN = auto()
+    TERM = auto()
+
+
 @dataclass(frozen=True)
 class Hidden:
-    """One node's value. With a ``value``, that stands in for it."""
+    """A value in one member's reply that the server does not have."""
 
     key: str
-    metric: str | None
-    """Its name among the blinded metrics, if it is one."""
-    value: Any = None
+    columns: Column | list[Column] | None = None
+    """None unless it is a blinded metric."""
+    member: int = 0
+    weight: float = 0
+    reading: Reading = Reading.ERROR
 
-    def read(self) -> Any:
-        if self.value is not None:
-            return copy.copy(self.value)
-        advice = (
-            " For its weighted mean or its sum, use the strategy's metrics function; or pass "
-            f"needs_only_mean=True, and every reply holds the weighted mean. {_NOT_QUALIFYING}"
-        )
-        raise HiddenValueError(
-            f"The server does not get a node's {self.key!r}. If it may, name it in the mod: "
-            f"BlindedPaillierMod(public=[{self.key!r}]).{advice if self.metric else ''}"
-        )
+    @cached_property
+    def value(self) -> Any:
+        """Made only when it is read, as a list can be long."""
+        if self.columns is None:
+            refuse(
+                HiddenValueError(
+                    f"The server does not get a node's {self.key!r}. If it may, name it in the "
+                    f"mod: BlindedPaillierMod(public=[{self.key!r}])."
+                )
+            )
+        if isinstance(self.columns, list):
+            return [self._read(column) for column in self.columns]
+        return self._read(self.columns)
+
+    @property
+    def was_read(self) -> bool:
+        return "value" in vars(self)
+
+    def _read(self, column: Column) -> Any:
+        if self.reading is Reading.TERM:
+            return column.term(self.member, self.weight)
+        has_mean = column.total is not None and not column.is_count
+        if not (self.reading is Reading.MEAN and has_mean):
+            text = column.explain()
+            if column.total is not None:
+                text += " The strategy's metrics function can work with the total."
+            if has_mean:
+                text += f" Or pass needs_only_mean=True, and every reply holds the mean. {_PROMISE}"
+            refuse(HiddenValueError(text))
+        return column.total
 
 
 class Hiding:
@@ -176,15 +206,13 @@ class Hiding:
         mapping: Any = self
         return {key: mapping[key] for key in mapping if key not in self.hidden}
 
-    def filled(self, values: Mapping[str, Any]) -> Self:
-        """Return a copy in which these values stand in for the blinded metrics."""
-        hidden = {
-            key: replace(h, value=values.get(h.metric or "")) for key, h in self.hidden.items()
-        }
-        return self.of(copy.deepcopy(self.public), hidden)
+    def with_terms(self) -> Self:
+        """Return a copy whose blinded metrics read as terms."""
+        hidden = {key: replace(h, reading=Reading.TERM) for key, h in self.hidden.items()}
+        return self.of(self.public, hidden)
 
     def __getitem__(self, key: str) -> Any:
-        return self.hidden[key].read() if key in self.hidden else super().__getitem__(key)  # type: ignore[misc]
+        return self.hidden[key].value if key in self.hidden else super().__getitem__(key)  # type: ignore[misc]
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)  # type: ignore[misc]
@@ -213,7 +241,7 @@ class Hiding:
 
 
 class HidingMetrics(Hiding, MetricRecord):
-    pass
+    """The metrics of the Message API."""
 
 
 class HidingDict(Hiding, UserDict[str, Any]):
@@ -231,10 +259,10 @@ class WithheldConfig(ConfigRecord):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self._hidden = Hidden(name, None)
+        self._hidden = Hidden(name)
 
     def _read(self, *args: Any) -> Any:
-        return self._hidden.read()
+        return self._hidden.value
 
     __getitem__ = __iter__ = __len__ = __contains__ = keys = values = items = copy = _read
 

@@ -1,7 +1,7 @@
 """The rounds of a strategy of Flower's older API."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -24,12 +24,13 @@ from flower_ppfl.logs import logger
 from flower_ppfl.strategies import legacy_replies as replies
 from flower_ppfl.strategies.aggregation import Aggregation
 from flower_ppfl.strategies.cohort import Cohort
-from flower_ppfl.strategies.compatibility import has_flowers_own
+from flower_ppfl.strategies.compatibility import MINIMUMS, has_flowers_own
 from flower_ppfl.strategies.global_model import altered_model
-from flower_ppfl.strategies.hidden import source_of
-from flower_ppfl.strategies.interception import Hooks, replaced, served_from_below
+from flower_ppfl.strategies.hidden import Reading, source_of
+from flower_ppfl.strategies.interception import Hooks, Views, intercepted
 from flower_ppfl.strategies.legacy_clients import TrainersOnly
 from flower_ppfl.strategies.legacy_replies import FUNCTIONS, OK, to_parameters
+from flower_ppfl.strategies.metrics_function import is_self_contained
 from flower_ppfl.strategies.run import Run
 from flower_ppfl.strategies.tasks import task_of
 
@@ -44,23 +45,38 @@ class Rounds:
     def __init__(self, run: Run, context: LegacyContext, initial: ArrayRecord) -> None:
         self._run, self._strategy, self._history = run, context.strategy, context.history
         self._clients = context.client_manager
-        self._defers = has_flowers_own(run.needs.layers, "aggregate_evaluate") and not getattr(
-            run.needs.core, FUNCTIONS[Phase.EVALUATE], None
-        )
+        self._flowers_evaluation = has_flowers_own(run.needs.layers, "aggregate_evaluate")
+        self._served: dict[str, Any] = {}
         self._proxies: dict[int, ClientProxy] = {}
         self._cohort: Cohort | None = None
         self._aggregation: Aggregation | None = None
         self.model = run.models.newest() if run.resumed else initial
         self._last_central = 0
 
-    def installed(self) -> AbstractContextManager[None]:
+    @property
+    def _defers(self) -> bool:
+        function = getattr(self._run.needs.core, FUNCTIONS[Phase.EVALUATE], None)
+        return self._flowers_evaluation and (not function or is_self_contained(function))
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
         hooks: Hooks = {
             "configure_fit": partial(self._sample, Phase.TRAIN),
             "configure_evaluate": partial(self._sample, Phase.EVALUATE),
             "aggregate_fit": self._serve_fit,
             "aggregate_evaluate": self._serve_evaluate,
         }
-        return served_from_below(self._run.needs, hooks, {"aggregate_fit": self._serve_noise})
+        needs, names = self._run.needs, [*MINIMUMS[Phase.TRAIN], *MINIMUMS[Phase.EVALUATE]]
+        views: Views = dict.fromkeys(names, needs.raised) | {
+            name: partial(self._served.get, name) for name in FUNCTIONS.values()
+        }
+        with ExitStack() as stack:
+            stack.enter_context(intercepted(needs.core, hooks if needs.averages else {}, views))
+            if needs.noising:
+                stack.enter_context(
+                    intercepted(needs.noising, {"aggregate_fit": self._serve_noise}, {})
+                )
+            yield
 
     def play(self, number: int) -> None:
         if tasks := self._configure(Phase.TRAIN, number):
@@ -166,7 +182,7 @@ class Rounds:
         # A node that restarted during the round has a new id, and a new proxy.
         self._proxies |= {proxy.node_id: proxy for proxy in self._clients.all().values()}
         values = replies.values_of(
-            cohort, cohort.means if self._run.options.needs_only_mean else {}
+            cohort, Reading.MEAN if self._run.options.needs_only_mean else Reading.ERROR
         )
         return [
             (self._proxies[peer.node_id], result(loss, weight, metrics))
@@ -243,12 +259,14 @@ class Rounds:
         cohort, core = self._cohort, self._run.needs.core
         assert cohort is not None
         cohort.require_whole([(proxy.node_id, res.num_examples) for proxy, res in results])
-        order = {peer.node_id: index for index, peer in enumerate(cohort.members)}
-        members = sorted(results, key=lambda result: order[result[0].node_id])
-        function = replies.user_function(core, phase, [res.metrics for _, res in members])
-        metrics = cohort.results(function) if function else {}
-        with replaced(core, {FUNCTIONS[phase]: lambda _: metrics} if function else {}):
+        members = list(results)
+        if function := getattr(core, FUNCTIONS[phase], None):
+            each = [res for _, res in members]
+            self._served[FUNCTIONS[phase]] = lambda _: replies.aggregate_metrics(function, each)
+        try:
             yield members
+        finally:
+            self._served.clear()
 
 
 def _failures(cohort: Cohort) -> list[Any]:

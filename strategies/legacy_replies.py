@@ -1,6 +1,6 @@
 """A cohort as results of Flower's older API, and the metrics that are made of them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flwr.app import Array, ArrayRecord
@@ -10,10 +10,17 @@ from flower_ppfl.core.protocol.messages import Phase
 from flower_ppfl.errors import HiddenValueError
 from flower_ppfl.flower_internals import LEGACY_WEIGHT
 from flower_ppfl.flower_records import LEGACY_METRIC, NUMPY_STYPE
+from flower_ppfl.strategies import metrics_function
 from flower_ppfl.strategies.cohort import Cohort, weighted_mean
 from flower_ppfl.strategies.compatibility import Needs
-from flower_ppfl.strategies.hidden import Hidden, HiddenTensors, Hiding, HidingDict, source_of
-from flower_ppfl.strategies.metrics_function import Function, Values
+from flower_ppfl.strategies.hidden import (
+    Hidden,
+    HiddenTensors,
+    Hiding,
+    HidingDict,
+    Reading,
+    source_of,
+)
 from flower_ppfl.strategies.run import Api
 
 OK = Status(Code.OK, "")
@@ -34,7 +41,7 @@ class HidingEvaluateRes(EvaluateRes):
 
     @property
     def loss(self) -> Any:
-        return self.own_loss.read() if isinstance(self.own_loss, Hidden) else self.own_loss
+        return self.own_loss.value if isinstance(self.own_loss, Hidden) else self.own_loss
 
     @loss.setter
     def loss(self, value: float) -> None:
@@ -44,9 +51,9 @@ class HidingEvaluateRes(EvaluateRes):
         return f"EvaluateRes(num_examples={self.num_examples}, metrics={self.metrics})"
 
 
-def values_of(cohort: Cohort, means: Mapping[str, Any]) -> Iterator[tuple[Any, HidingDict]]:
+def values_of(cohort: Cohort, reading: Reading) -> Iterator[tuple[Any, HidingDict]]:
     """Yield each member's loss and metrics."""
-    for outlines in cohort.outlines(means):
+    for outlines in cohort.outlines(reading):
         records = {outline.record.name: outline for outline in outlines}
         loss, metrics = records.get("loss"), records.get("metrics")
         yield (
@@ -58,7 +65,7 @@ def values_of(cohort: Cohort, means: Mapping[str, Any]) -> Iterator[tuple[Any, H
 def mean_loss(cohort: Cohort, results: Sequence[EvaluateRes]) -> float | None:
     losses = [res.own_loss if isinstance(res, HidingEvaluateRes) else res.loss for res in results]
     if all(isinstance(loss, int | float) for loss in losses):
-        return float(weighted_mean(losses, cohort.weights))
+        return float(weighted_mean(losses, [res.num_examples for res in results]))
     if any(isinstance(loss, int | float) for loss in losses):
         raise HiddenValueError(
             'Only some nodes\' losses are known. Name "loss" in public on all or none.'
@@ -66,16 +73,14 @@ def mean_loss(cohort: Cohort, results: Sequence[EvaluateRes]) -> float | None:
     return cohort.means.get("loss")
 
 
-def user_function(core: Any, phase: Phase, each: Sequence[Any]) -> Function | None:
-    """Return the user's metrics function, over these metrics with made-up values in them."""
-    if not (function := getattr(core, FUNCTIONS[phase], None)):
-        return None
-
-    def arguments(weights: Sequence[float], values: Values) -> tuple[Any, ...]:
-        rows = zip(weights, each, values, strict=True)
-        return ([(w, m.filled(own) if isinstance(m, Hiding) else m) for w, m, own in rows],)
-
-    return Function(function, arguments)
+def aggregate_metrics(function: Callable[..., Any], results: Sequence[Any]) -> Any:
+    """Return what the strategy's metrics function would for the members' true values."""
+    rows = [
+        (r.num_examples, r.metrics.with_terms() if isinstance(r.metrics, Hiding) else r.metrics)
+        for r in results
+    ]
+    records = [metrics for _, metrics in rows if isinstance(metrics, Hiding)]
+    return metrics_function.call(function, (rows,), records)
 
 
 def to_parameters(model: ArrayRecord) -> Parameters:

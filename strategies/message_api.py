@@ -6,7 +6,7 @@ Flower's sampling and aggregation are met from below, so that subclasses run as 
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -22,16 +22,16 @@ from flower_ppfl.logs import logger
 from flower_ppfl.strategies import hidden
 from flower_ppfl.strategies.aggregation import Aggregation
 from flower_ppfl.strategies.cohort import Cohort
-from flower_ppfl.strategies.compatibility import has_flowers_own
+from flower_ppfl.strategies.compatibility import MINIMUMS, has_flowers_own
 from flower_ppfl.strategies.global_model import altered_model
-from flower_ppfl.strategies.interception import Hooks, replaced, served_from_below
+from flower_ppfl.strategies.interception import Hooks, Views, intercepted
 from flower_ppfl.strategies.message_replies import (
     FUNCTIONS,
+    aggregate_metrics,
     content_of,
-    default_results,
-    user_function,
     weight_of,
 )
+from flower_ppfl.strategies.metrics_function import is_self_contained
 from flower_ppfl.strategies.phase_grid import PhaseGrid
 from flower_ppfl.strategies.run import Run
 from flower_ppfl.strategies.tasks import task_of
@@ -54,11 +54,10 @@ class Seam:
     def __init__(self, run: Run, grid: Grid, weight_key: str) -> None:
         self._run, self._weight_key, needs = run, weight_key, run.needs
         self.grid = PhaseGrid(grid, self._nodes, self._play)
-        self._defers = (
-            has_flowers_own(needs.layers[:1], "start")
-            and has_flowers_own(needs.layers, "aggregate_evaluate")
-            and is_flowers(getattr(needs.core, FUNCTIONS[Phase.EVALUATE], None))
+        self._flowers_evaluation = has_flowers_own(needs.layers[:1], "start") and has_flowers_own(
+            needs.layers, "aggregate_evaluate"
         )
+        self._served: dict[str, Any] = {}
         self._phase = Phase.TRAIN
         self.configured = 0
         """The last round that the strategy's loop asked to configure."""
@@ -73,27 +72,37 @@ class Seam:
         """Whether the loop of a resumed run is still in the finished rounds."""
         return self.configured < self._run.first_round and self._run.first_round > 1
 
+    @property
+    def _defers(self) -> bool:
+        function = getattr(self._run.needs.core, FUNCTIONS[Phase.EVALUATE], None)
+        return self._flowers_evaluation and (is_flowers(function) or is_self_contained(function))
+
     @contextmanager
     def installed(self) -> Iterator[None]:
-        needs = self._run.needs
         hooks: Hooks = {
             "configure_train": partial(self._sample, Phase.TRAIN),
             "configure_evaluate": partial(self._sample, Phase.EVALUATE),
             "aggregate_train": self._serve_train,
             "aggregate_evaluate": self._serve_evaluate,
         }
-        with served_from_below(needs, hooks, {"aggregate_train": self._serve_noise}):
-            outer = needs.layers[0]
-            wrappers = {
-                "configure_train": partial(self._configure, Phase.TRAIN, outer.configure_train),
-                "configure_evaluate": partial(
-                    self._configure, Phase.EVALUATE, outer.configure_evaluate
-                ),
-                "aggregate_train": partial(self._aggregate_train, outer.aggregate_train),
-                "aggregate_evaluate": partial(self._aggregate_evaluate, outer.aggregate_evaluate),
+        needs, names = self._run.needs, [*MINIMUMS[Phase.TRAIN], *MINIMUMS[Phase.EVALUATE]]
+        views: Views = dict.fromkeys(names, needs.raised) | {
+            name: partial(self._served.get, name) for name in FUNCTIONS.values()
+        }
+        with ExitStack() as stack:
+            stack.enter_context(intercepted(needs.core, hooks if needs.averages else {}, views))
+            if needs.noising:
+                stack.enter_context(
+                    intercepted(needs.noising, {"aggregate_train": self._serve_noise}, {})
+                )
+            around: Views = {
+                "configure_train": lambda own: partial(self._configure, Phase.TRAIN, own),
+                "configure_evaluate": lambda own: partial(self._configure, Phase.EVALUATE, own),
+                "aggregate_train": lambda own: partial(self._aggregate_train, own),
+                "aggregate_evaluate": lambda own: partial(self._aggregate_evaluate, own),
             }
-            with replaced(outer, wrappers):
-                yield
+            stack.enter_context(intercepted(needs.layers[0], {}, around))
+            yield
 
     # What the strategy's loop calls.
 
@@ -236,17 +245,14 @@ class Seam:
         cohort.require_whole(
             [(m.metadata.src_node_id, weight_of(m.content, self._weight_key)) for m in members]
         )
-        order = {peer.node_id: index for index, peer in enumerate(cohort.members)}
-        members.sort(key=lambda reply: order[reply.metadata.src_node_id])
-        contents = [reply.content for reply in members]
-        function = user_function(core, phase, contents, self._weight_key)
-        results = (
-            cohort.results(function)
-            if function
-            else default_results(cohort, contents, self._weight_key)
+        contents, function = [reply.content for reply in members], getattr(core, FUNCTIONS[phase])
+        self._served[FUNCTIONS[phase]] = lambda _, key: aggregate_metrics(
+            function, cohort, contents, key
         )
-        with replaced(core, {FUNCTIONS[phase]: lambda *_: MetricRecord(results)}):
+        try:
             yield members
+        finally:
+            self._served.clear()
 
     def _bare(self, reply: Message, arrays: ArrayRecord | None) -> Message:
         """Return a reply with nothing hidden in it, for Flower's own code."""
@@ -292,10 +298,10 @@ class Seam:
         def request(node_id: int) -> Message:
             return requests.get(node_id) or Message(RecordDict(), node_id, phase.value)
 
-        means = cohort.means if run.options.needs_only_mean else {}
+        reading = hidden.Reading.MEAN if run.options.needs_only_mean else hidden.Reading.ERROR
         replies = [
             Message(content_of(outlines, arrays), reply_to=request(peer.node_id))
-            for peer, outlines in zip(cohort.members, cohort.outlines(means), strict=True)
+            for peer, outlines in zip(cohort.members, cohort.outlines(reading), strict=True)
         ]
         return replies + [
             Message(Error(0, why), reply_to=request(peer.node_id))

@@ -1,17 +1,17 @@
 """A cohort as replies of the Message API, and the metrics that are made of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from flower_ppfl.core.protocol.messages import Phase, RecordKind
+from flower_ppfl.errors import HiddenValueError
 from flower_ppfl.flower_internals import is_flowers
 from flower_ppfl.flower_records import records_of
-from flower_ppfl.strategies import hidden
+from flower_ppfl.strategies import hidden, metrics_function
 from flower_ppfl.strategies.cohort import Cohort, Outline, weighted_means
 from flower_ppfl.strategies.compatibility import Needs
-from flower_ppfl.strategies.metrics_function import Function, Values
 from flower_ppfl.strategies.run import Api
 
 FUNCTIONS = {Phase.TRAIN: "train_metrics_aggr_fn", Phase.EVALUATE: "evaluate_metrics_aggr_fn"}
@@ -40,32 +40,21 @@ def weight_of(content: RecordDict, key: str) -> Any:
     return next((r[key] for r in records_of(content, MetricRecord).values() if key in r), None)
 
 
-def user_function(
-    core: Any, phase: Phase, contents: Sequence[RecordDict], weight_key: str
-) -> Function | None:
-    """Return the user's metrics function, over these replies with made-up values in them."""
-    function = getattr(core, FUNCTIONS[phase], None)
-    if function is None or is_flowers(function):
-        return None
-
-    def arguments(weights: Sequence[float], values: Values) -> tuple[Any, ...]:
-        made_up = []
-        for content, weight, own in zip(contents, weights, values, strict=True):
-            records = {
-                n: r.filled(own) if isinstance(r, hidden.Hiding) else r for n, r in content.items()
-            }
-            for record in records.values():
-                if isinstance(record, hidden.HidingMetrics) and weight_key in record:
-                    record[weight_key] = weight
-            made_up.append(RecordDict(records))
-        return made_up, weight_key
-
-    return Function(function, arguments)
+def aggregate_metrics(
+    function: Callable[..., Any], cohort: Cohort, contents: Sequence[RecordDict], weight_key: str
+) -> Any:
+    """Return what the strategy's metrics function would for the members' true values."""
+    if is_flowers(function):
+        return MetricRecord(_means(cohort, contents, weight_key))
+    given = [
+        RecordDict({n: r.with_terms() if isinstance(r, hidden.Hiding) else r for n, r in c.items()})
+        for c in contents
+    ]
+    records = [r for content in given for r in content.values() if isinstance(r, hidden.Hiding)]
+    return metrics_function.call(function, (given, weight_key), records)
 
 
-def default_results(
-    cohort: Cohort, contents: Sequence[RecordDict], weight_key: str
-) -> dict[str, Any]:
+def _means(cohort: Cohort, contents: Sequence[RecordDict], weight_key: str) -> dict[str, Any]:
     """Return what Flower's own metrics function would: each metric's weighted mean."""
     rows = [
         {
@@ -75,13 +64,16 @@ def default_results(
         }
         for content in contents
     ]
-    blinded = {
-        name: mean
-        for name, mean in cohort.means.items()
-        if all(isinstance(row.get(name), hidden.Hidden) for row in rows)
-    }
-    means = blinded | weighted_means(rows, cohort.weights)
     names = dict.fromkeys(name for row in rows for name in row if name != weight_key)
+    blinded = {n for n in names if all(isinstance(row.get(n), hidden.Hidden) for row in rows)}
+    if counts := sorted(blinded & cohort.counts):
+        raise HiddenValueError(
+            f"Flower's own aggregation takes each metric's weighted mean, and the server has only "
+            f"the sum of {counts}. Give the strategy a metrics function that adds it up "
+            f"({FUNCTIONS[cohort.phase]}), or take it out of the mod's counts."
+        )
+    means = {name: mean for name, mean in cohort.means.items() if name in blinded}
+    means |= weighted_means(rows, [weight_of(content, weight_key) for content in contents])
     cohort.explain_absence([name for name in names if name not in means])
     return {name: means[name] for name in names if name in means}
 

@@ -1,219 +1,124 @@
-"""Getting true results from a metrics function that expects each node's values.
+"""Calling the user's metrics function, once, on terms."""
 
-The server has one total of each metric. So the function is rehearsed on several made-up splits of
-those totals over the nodes, and a result is kept only if all splits give the same. It then depends
-on nothing but the totals, and is what the true values would have given.
-"""
-
-import math
-import re
+import builtins
+import dis
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any, Literal
+from types import CodeType, FunctionType
+from typing import Any, cast
 
 import numpy as np
+from flwr.app import MetricRecord
 
-from flower_ppfl.core.protocol.messages import Metric
-from flower_ppfl.core.protocol.metrics import Form, Total
 from flower_ppfl.errors import HiddenValueError
-from flower_ppfl.strategies.rehearsal import Reach, captured_output
-from flower_ppfl.strategies.splits import Columns, Members, Split, Splits
+from flower_ppfl.strategies.hidden import Hiding
+from flower_ppfl.strategies.terms import Term, refusals_raised
 
-Values = list[dict[str, Any]]
-"""Each member's blinded metrics."""
-
-_TOLERANCE = 1e-9
-# Of the uneven splits, so many must be within the function's domain.
-_FEWEST_SPLITS = 2
-_NUDGE = 1e-6
-_DEPTH = 6
-_NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
-
-
-@dataclass(frozen=True)
-class Function:
-    """The user's metrics function."""
-
-    own: Callable[..., Any]
-    arguments: Callable[[Sequence[float], Values], tuple[Any, ...]]
-    """Makes its arguments from the members' weights and values."""
-
-    def __call__(self, weights: Sequence[float], values: Values) -> dict[str, Any]:
-        return dict(self.own(*self.arguments(weights, values)) or {})
+# All that a self-contained function may name. None of these acts on anything outside the call.
+_PURE = (
+    *(abs, all, any, bool, dict, enumerate, filter, float, frozenset, int, isinstance, iter, len),
+    *(list, map, max, min, next, range, reversed, round, set, sorted, str, sum, tuple, zip),
+    *(MetricRecord, cast),
+)
+_REACHING_OUT = {
+    *("IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_BUILD_CLASS"),
+    *("STORE_ATTR", "DELETE_ATTR"),
+}
 
 
-@dataclass(frozen=True)
-class _Trial:
-    results: dict[str, Any]
-    stored: list[Any]
-    """The numbers and texts that the call left in variables and containers."""
-    printed: list[Any]
-    reach: float
+def call(function: Callable[..., Any], arguments: Sequence[Any], records: Sequence[Hiding]) -> Any:
+    """Return what the function would for the nodes' true values, or raise `HiddenValueError`.
 
-
-@dataclass(frozen=True)
-class _Trials:
-    base: Columns
-    all: list[_Trial]
-    """The first two are of ``base``."""
-    enough: bool
-
-    def agree_on(self, trace: Literal["stored", "printed"]) -> bool:
-        """What differs even between equal calls, such as the time, does not count."""
-        first, again, *_ = traces = [getattr(trial, trace) for trial in self.all]
-        steady = [
-            i for i, (a, b) in enumerate(zip(first, again, strict=False)) if _same_leaf(a, b, 0)
-        ]
-        return (self.enough or not any(traces)) and all(
-            len(other) == len(first)
-            and all(_same_leaf(first[i], other[i], trial.reach) for i in steady)
-            for other, trial in zip(traces, self.all, strict=True)
-        )
-
-
-class _Rehearsal:
-    def __init__(self, function: Function, weights: Sequence[float], members: Members) -> None:
-        self._function, self._weights, self._members = function, weights, members
-        self.reach = Reach(function.own)
-
-    def run(self, split: Split, *, integers: bool = False) -> _Trial | None:
-        """Return None for values outside the function's domain: they cannot be the true ones."""
-        values = _values(self._members, split.columns, integers=integers)
+    ``records`` are those in its arguments whose blinded metrics read as terms.
+    """
+    with refusals_raised():
         try:
-            with captured_output() as output, np.errstate(all="ignore"):
-                results = self._function(self._weights, values)
-        except HiddenValueError:
-            raise
-        except Exception:
-            return None
-        finally:
-            stored = self.reach.restore()
-        printed = list(_leaves(output.getvalue(), _DEPTH))
-        return _Trial(results, list(_leaves(stored, _DEPTH)), printed, split.reach)
-
-
-def true_results(
-    function: Function, weights: Sequence[float], members: Members, totals: Mapping[str, Total]
-) -> tuple[dict[str, Any], list[str]]:
-    """Return the results that the totals settle, and the names of the others."""
-    if not any(members):
-        return function(weights, [{} for _ in members]), []
-    rehearsal, splits = _Rehearsal(function, weights, members), Splits(weights, members, totals)
-    if (trials := _try_all(rehearsal, splits)) is None:
-        with captured_output():  # The function's own error says most.
-            return {}, list(function(weights, _values(members, splits.even())))
-    if not trials.agree_on("stored"):
-        # A mean that ties with the best so far falls on either side of it, by rounding.
-        untied = _try_all(rehearsal, Splits(weights, members, _nudged(totals)))
-        if not (untied and untied.agree_on("stored")):
+            result = _runnable(function)(*arguments)
+        except (TypeError, AttributeError) as error:
+            if not (keys := _keys_read(records)):
+                raise
             raise HiddenValueError(
-                "The metrics function stores values that depend on single nodes' metrics, of which "
-                "the server has only totals. Store only weighted means and sums of counts, or name "
-                "the metrics in the mod's public=[...]."
-            )
-    first, *others = trials.all
-    kept = _agreed(first, others) if trials.enough else {}
-    for name in _type_dependent(rehearsal, splits, members, totals):
-        kept.pop(name, None)
-    with nullcontext() if trials.agree_on("printed") else captured_output():
-        function(weights, _values(members, trials.base))  # For what it prints and stores.
-    names = dict.fromkeys(name for trial in trials.all for name in trial.results)
-    return kept, [name for name in names if name not in kept]
+                f"The metrics function raised {error!r}. It gets {keys} as terms, not as numbers, "
+                "and NumPy keeps terms and their sums in arrays of objects. If that is the cause, "
+                "convert the sum over all nodes with numpy.asarray(total, float), or pass "
+                f"BlindedPaillierMod(public={keys})."
+            ) from error
+        for term in _terms_in(result):
+            term.refuse("a result")
+    if "type" in _globals_named(function) and (keys := _keys_read(records)):
+        raise HiddenValueError(
+            f"The metrics function calls type(), which cannot tell that {keys} are numbers. Use "
+            f"isinstance(), or pass BlindedPaillierMod(public={keys})."
+        )
+    return result
 
 
-def _try_all(rehearsal: _Rehearsal, splits: Splits) -> _Trials | None:
-    # The even split comes first, as it loses no digits.
-    ran = [(s, t) for s in [Split(splits.even()), *splits.uneven()] if (t := rehearsal.run(s))]
-    if not ran:
-        return None
-    (base, first), others = ran[0], [trial for _, trial in ran[1:]]
-    again, thresholds = (
-        rehearsal.run(base) or first,
-        _threshold_trials(rehearsal, splits, base.columns),
+def is_self_contained(function: object) -> bool:
+    """Tell whether a function can affect nothing but its result, so that it may run late."""
+    if type(function) is not FunctionType:
+        return False
+    if function.__defaults__ or function.__kwdefaults__ or function.__closure__:
+        return False
+    codes = list(_codes(function.__code__))
+    return (
+        all(any(value is pure for pure in _PURE) for value in _globals_named(function).values())
+        and not any(i.opname in _REACHING_OUT for c in codes for i in dis.get_instructions(c))
+        # Attributes such as __class__ lead out of the function too.
+        and not any(name.startswith("_") for code in codes for name in code.co_names)
     )
-    return _Trials(
-        base.columns, [first, again, *others, *thresholds], len(others) >= _FEWEST_SPLITS
-    )
 
 
-def _nudged(totals: Mapping[str, Total]) -> dict[str, Total]:
-    return {
-        name: Total(t.form, (t.value + _NUDGE * (np.abs(t.value) + 1)).tolist())
-        if t.form is Form.MEAN
-        else t
-        for name, t in totals.items()
-    }
+class _Conversion(type):
+    """The class of a `float` or an `int` that lets a term through."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        builtin = cls.__mro__[1]
+        if len(args) == 1 and isinstance(args[0], Term):
+            if builtin is float:
+                return args[0] * 1.0
+            if isinstance(args[0], int):
+                return args[0]
+        return builtin(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.__mro__[1])
 
 
-def _threshold_trials(rehearsal: _Rehearsal, splits: Splits, base: Columns) -> Iterator[_Trial]:
-    for split in splits.at_thresholds(rehearsal.reach.numbers):
-        if trial := rehearsal.run(split):
-            yield trial
-        elif len(base) > 1:  # The value may be outside the domain of only one metric.
-            singles = (Split(base | {n: c}, split.reach) for n, c in split.columns.items())
-            yield from filter(None, map(rehearsal.run, singles))
+_CONVERSIONS = {kind: _Conversion(kind.__name__, (kind,), {}) for kind in (float, int)}
 
 
-def _type_dependent(
-    rehearsal: _Rehearsal, splits: Splits, members: Members, totals: Mapping[str, Total]
-) -> list[str]:
-    """Name the results that change if integers come as floats, as they do in a split of a mean."""
-    sums = {name for name, total in totals.items() if total.form is Form.SUM}
-    if all(not metric.integer or metric.name in sums for member in members for metric in member):
-        return []
-    split = Split({n: c.astype(int) if n in sums else c for n, c in splits.arbitrary().items()})
-    true, made_up = rehearsal.run(split, integers=True), rehearsal.run(split)
-    if true is None or made_up is None:
-        return []
-    return list((true.results.keys() | made_up.results.keys()) - _agreed(true, [made_up]).keys())
+def _runnable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Copy a self-contained function, with conversions that let a term through."""
+    if not is_self_contained(function):
+        return function
+    names = {name: _CONVERSIONS.get(v, v) for name, v in _globals_named(function).items()}
+    return FunctionType(function.__code__, names)
 
 
-def _values(members: Members, columns: Columns, *, integers: bool = False) -> Values:
-    rows = {name: column.tolist() for name, column in columns.items()}
-
-    def value(index: int, metric: Metric) -> Any:
-        row = rows[metric.name][index]
-        row = [int(number) for number in row] if integers and metric.integer else row
-        return row[0] if metric.length is None else row[: metric.length]
-
-    return [{m.name: value(index, m) for m in member} for index, member in enumerate(members)]
+def _globals_named(function: Any) -> dict[str, Any]:
+    """Return the globals and builtins that a function's or a method's own code reads."""
+    if not isinstance(code := getattr(function, "__code__", None), CodeType):
+        return {}
+    steps = (step for nested in _codes(code) for step in dis.get_instructions(nested))
+    names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+    return {name: function.__globals__.get(name, getattr(builtins, name, None)) for name in names}
 
 
-def _agreed(first: _Trial, others: Sequence[_Trial]) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in first.results.items()
-        if all(name in t.results and _same(value, t.results[name], t.reach) for t in others)
-    }
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
 
 
-def _leaves(value: Any, depth: int) -> Iterator[Any]:
-    if isinstance(value, np.ndarray):
-        yield from value.ravel().tolist()
-    elif isinstance(value, str):  # Its numbers may differ in their last digits.
-        yield from filter(None, [_NUMBER.sub("0", value)])
-        yield from map(float, _NUMBER.findall(value))
-    elif depth and isinstance(value, Mapping | list | tuple | set):
-        for part in value.items() if isinstance(value, Mapping) else value:
-            yield from _leaves(part, depth - 1)
-    else:
+def _keys_read(records: Sequence[Hiding]) -> list[str]:
+    return sorted({key for r in records for key, hidden in r.hidden.items() if hidden.was_read})
+
+
+def _terms_in(value: Any) -> Iterator[Term]:
+    if isinstance(value, Term):
         yield value
-
-
-def _same(first: Any, second: Any, reach: float) -> bool:
-    a, b = list(_leaves(first, _DEPTH)), list(_leaves(second, _DEPTH))
-    return len(a) == len(b) and all(_same_leaf(x, y, reach) for x, y in zip(a, b, strict=True))
-
-
-def _same_leaf(first: Any, second: Any, reach: float) -> bool:
-    numbers = int | float | np.number
-    if not (isinstance(first, numbers) and isinstance(second, numbers)):
-        return type(first) is type(second) and np.array_equal(first, second)
-    if isinstance(first, int | np.integer) and isinstance(second, int | np.integer):
-        return bool(first == second)
-    if not (math.isfinite(first) and math.isfinite(second)):
-        # The server cannot tell one kind of non-finite total from another.
-        return math.isfinite(first) == math.isfinite(second)
-    slack = 1e-12 * reach * (abs(float(first)) + 1)
-    return math.isclose(first, second, rel_tol=_TOLERANCE, abs_tol=slack)
+    elif isinstance(value, np.ndarray):
+        yield from _terms_in(value.tolist())
+    elif isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _terms_in(part)

@@ -46,6 +46,7 @@ class App:
     update: object = nudge
     initial: dict = field(default_factory=lambda: INITIAL)
     public: tuple = ()
+    counts: tuple = ()
     record: str = "metrics"
     api: str = "message"
     grid: object = MemoryGrid
@@ -79,7 +80,7 @@ class App:
         return self._run(strategy or self.strategy(), rounds, start or {}, QUICK | options)
 
     def client(self, protected):
-        mods = [BlindedPaillierMod(public=self.public)] if protected else []
+        mods = [BlindedPaillierMod(public=self.public, counts=self.counts)] if protected else []
         if self.api == "older":
             return ClientApp(client_fn=self._older_client, mods=mods)
         app = ClientApp(mods=mods)

@@ -364,9 +364,25 @@ def trips_of_round_2(app, strategy, reveal):
         pytest.param("older", "every-round", marks=pytest.mark.long),
     ],
 )
-def test_flowers_own_evaluation_takes_no_trip_and_another_takes_two(api, reveal):
-    app = App(api=api)
+def test_an_evaluation_takes_no_trip_unless_its_function_can_act_on_the_run(api, reveal):
+    def strategy(function):
+        if api == "older":
+            return lambda: app.strategy(function=function)
+        return lambda: FedAvg(min_available_nodes=3, evaluate_metrics_aggr_fn=function)
+
+    app, function = App(api=api), weighted_average if api == "older" else weighted_records
     assert trips_of_round_2(app, app.strategy, reveal) == 2
+    assert trips_of_round_2(app, strategy(function), reveal) == 2
     assert (
-        trips_of_round_2(app, lambda: app.strategy(function=lambda r: {"n": len(r)}), reveal) == 4
+        trips_of_round_2(app, strategy(lambda *_: print() or MetricRecord({"n": 1})), reveal) == 4
     )
+
+
+def weighted_average(metrics):
+    return {"loss": sum(n * float(m["loss"]) for n, m in metrics) / sum(n for n, _ in metrics)}
+
+
+def weighted_records(contents, key):
+    records = [content["metrics"] for content in contents]
+    total = sum(r[key] for r in records)
+    return MetricRecord({"loss": sum(float(r["loss"]) * r[key] / total for r in records)})

@@ -1,9 +1,8 @@
-"""Strategies and metrics functions drawn at random: a result is plain Flower's, or absent."""
+"""Strategies and metrics functions drawn at random: a result is plain Flower's, or refused."""
 
 import math
 import statistics
 from contextlib import suppress
-from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -12,11 +11,9 @@ from flwr.serverapp import strategy as flower
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flower_ppfl.core.protocol import metrics
-from flower_ppfl.core.protocol.messages import Form
 from flower_ppfl.errors import ConfigError, HiddenValueError
-from flower_ppfl.strategies.metrics_function import Function, true_results, wanted_forms
 from tests.flower.plain import APIS, App, assert_same_model
+from tests.flower.test_terms import on_terms
 
 TARGET = 0.875
 
@@ -30,6 +27,10 @@ LINEAR = {
     "mean": lambda w, x, y: mean(w, x),
     "numpy mean": lambda w, x, y: float(np.average(x, weights=w)),
     "difference": lambda w, x, y: mean(w, x) - 2 * mean(w, y),
+    "shares": lambda w, x, y: sum(
+        a / sum(w) * (b + c - 1) for a, b, c in zip(w, x, y, strict=True)
+    ),
+    "mean on target": lambda w, x, y: int(mean(w, x) > 0.8123),
     "nodes": lambda w, x, y: len(x),
     "weight": lambda w, x, y: sum(w),
 }
@@ -57,7 +58,11 @@ OTHERS = {
     "distinct": lambda w, x, y: len(set(x)),
     "tied": lambda w, x, y: sum(a == b for a, b in zip(x, y, strict=True)),
     "infinite": lambda w, x, y: sum(map(math.isinf, x)),
-    "by type": lambda w, x, y: sum(x) if all(isinstance(a, int) for a in x) else mean(w, x),
+    "first": lambda w, x, y: x[0],
+    "all but one": lambda w, x, y: mean(w[1:], x[1:]),
+    "exact sum": lambda w, x, y: math.fsum(a * b for a, b in zip(w, x, strict=True)),
+    "times zero": lambda w, x, y: mean(w, y) + 0 * x[0],
+    "by type": lambda w, x, y: mean(w, [a if isinstance(a, int | float) else 0 for a in x]),
     "heaviest": lambda w, x, y: max(zip(w, x, strict=True))[1],
 }
 FUNCTIONS = LINEAR | OTHERS
@@ -82,22 +87,30 @@ def cohorts(draw, lists=False):
         rows = [row | {"x": [type(row["x"])(2), row["x"]]} for row in rows]
     if draw(st.integers(0, 5)) == 0:
         del rows[0]["x"]
-    return weights, rows, draw(st.lists(st.sampled_from(list(FUNCTIONS)), min_size=1, max_size=3))
+    integers = [name for name, values in (("x", x), ("y", y)) if {*map(type, values)} == {int}]
+    counts = [name for name in integers if draw(st.booleans())]
+    names = st.sampled_from(list(LINEAR)) | st.sampled_from(list(FUNCTIONS))
+    return weights, rows, counts, draw(st.lists(names, min_size=1, max_size=2)), draw(st.booleans())
 
 
-def function_of(names):
-    chosen = {name: FUNCTIONS[name] for name in names}
+def function_of(names, catches, calls):
+    """Its side effects are an entry in ``calls``, and the results that it puts there."""
 
     def function(rows):
+        calls.append(results := {"call": len(calls)})
         rows = [(weight, row) for weight, row in rows if "x" in row]
         x = [row["x"][1] if isinstance(row["x"], list) else row["x"] for _, row in rows]
         columns = [weight for weight, _ in rows], x, [row["y"] for _, row in rows]
-        return {name: f(*columns) for name, f in chosen.items()}
+        for name in names:
+            with suppress(*[HiddenValueError] * catches):
+                results[name] = FUNCTIONS[name](*columns)
+        return results
 
     return function
 
 
-def assert_true_or_absent(results, expected):
+def assert_true(results, expected):
+    assert results.keys() == expected.keys()
     for name, value in results.items():
         if math.isfinite(expected[name]):
             # A total has twelve digits, and a difference of totals fewer.
@@ -106,40 +119,26 @@ def assert_true_or_absent(results, expected):
             assert not math.isfinite(value), name
 
 
-def total(weights, values, form):
-    if isinstance(values[0], list):
-        return [total(weights, column, form) for column in zip(*values, strict=True)]
-    if not all(map(math.isfinite, values)):
-        return math.nan
-    return sum(values) if form is Form.SUM else float(mean(weights, map(Fraction, values)))
-
-
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("examples", [300, pytest.param(3000, marks=pytest.mark.long)])
 def test_no_function_gives_a_wrong_number_from_the_totals(examples):
     @settings(max_examples=examples)
-    @given(cohorts(lists=True), st.sampled_from([{}, {}, {"x": Form.MEAN}]))
-    def check(cohort, decided):
-        weights, rows, names = cohort
-        own = function_of(names)
+    @given(cohorts(lists=True))
+    def check(cohort):
+        weights, rows, counts, names, catches = cohort
         try:
-            expected = own(list(zip(weights, rows, strict=True)))
+            expected = function_of(names, catches, [])(list(zip(weights, rows, strict=True)))
         except (ValueError, ZeroDivisionError):
             return
-        function = Function(own, lambda w, values: (list(zip(w, values, strict=True)),))
-        members = [metrics.describe(row) for row in rows]
-        common = [name for name in "xy" if all(name in row for row in rows)]
-        counts = [m for m in members[0] if m.name in common and all(m in some for some in members)]
-        forms = wanted_forms(function, members, [m for m in counts if m.integer]) | decided
-        totals = {}
-        for name in common:
-            form = forms.get(name, Form.MEAN)
-            totals[name] = metrics.Total(form, total(weights, [row[name] for row in rows], form))
-        with suppress(ValueError):
-            results, _ = true_results(function, weights, members, totals)
-            assert_true_or_absent(results, expected)
-            if "x" in common and set(names) <= {"mean", "numpy mean", "nodes", "weight"}:
-                assert results.keys() == expected.keys()
+        calls = []
+        try:
+            results = on_terms(function_of(names, catches, calls), weights, rows, counts)
+        except HiddenValueError as error:
+            assert "public=" in str(error)
+            assert counts or "x" not in rows[0] or not LINEAR.keys() >= set(names)
+        else:
+            assert_true(results, expected)
+        assert len(calls) == 1
 
     check()
 
@@ -187,20 +186,21 @@ def test_no_app_gives_a_wrong_number(examples):
         st.sampled_from([(), (), ("x",), ("x", "y")]),
     )
     def check(cohort, api, name, habit, reveal, public):
-        weights, rows, names = cohort
-        app = App(weights, rows, public=public, api=api)
+        weights, rows, counts, names, catches = cohort
+        app, calls, our_calls = App(weights, rows, public=public, counts=counts, api=api), [], []
         try:
-            plain = app.plain(strategy_of(app, name, habit, function_of(names)))
+            plain = app.plain(strategy_of(app, name, habit, function_of(names, catches, calls)))
         except Exception:
             return
         with suppress(ConfigError, HiddenValueError):
-            ours = app.ours(strategy_of(app, name, habit, function_of(names)), reveal=reveal)
+            function = function_of(names, catches, our_calls)
+            ours = app.ours(strategy_of(app, name, habit, function), reveal=reveal)
             assert_same_model(ours.model, plain.model, atol=1e-5)
+            assert len(our_calls) == len(calls) == 4
             for actual, expected in ((ours.train, plain.train), (ours.evaluate, plain.evaluate)):
+                assert actual.keys() == expected.keys()
                 for number, results in actual.items():
-                    assert_true_or_absent(results, expected[number])
-                    if len(public) == 2 and habit != "doubles":
-                        assert results.keys() == expected[number].keys()
+                    assert_true(results, expected[number])
             finished.append(name)
 
     check()

@@ -63,6 +63,15 @@ def test_the_wrapped_strategys_attributes_are_the_wrappers():
     assert (inner.fraction_train, strategy.weighted_by_key) == (0.5, "num-examples")
 
 
+def test_a_minimum_is_raised_to_min_cohort_without_changing_the_strategy():
+    toy, inner = Toy(), FedAvg(fraction_train=0.1, fraction_evaluate=0)
+    before = dict(vars(inner))
+    with MemoryGrid(toy.app, 6) as grid:
+        train(grid, inner, rounds=1)
+    assert len(toy.calls) == 3
+    assert (vars(inner), type(inner)) == (before, FedAvg)
+
+
 def test_fedprox_sends_its_setting_under_any_reveal():
     seen = []
 
