@@ -20,25 +20,10 @@ from flower_ppfl.records import Collector, Readings, load_dataset, open_store, p
 from flower_ppfl.records.labels import add_label
 from flower_ppfl.records.overview import overview
 from flower_ppfl.records.readings import SHORT, WHOLE
-from tests.records import databases
 from tests.records.support import START, stored, table, windows
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 AWKWARD = [0.1 + 0.2, -0.0, 5e-324, sys.float_info.max, -1e-300, math.pi, 2.0**53 + 2, 1e22]
-
-
-@pytest.fixture(scope="module", params=["sqlite", "mariadb", "postgresql"])
-def new_database(request):
-    if request.param == "sqlite":
-        yield lambda: None
-    else:
-        with getattr(databases, request.param)() as make:
-            yield make
-
-
-@pytest.fixture
-def db(new_database):
-    return new_database()
 
 
 def test_values_times_and_names_come_back_exactly(tmp_path, db):

@@ -1,0 +1,12 @@
+CREATE TABLE ppfl_store ( one INTEGER NOT NULL, version INTEGER NOT NULL, id VARCHAR(32) NOT NULL, noised SMALLINT NOT NULL, PRIMARY KEY (one) )COLLATE utf8mb4_bin ENGINE=InnoDB;
+CREATE TABLE ppfl_records ( id BIGINT NOT NULL AUTO_INCREMENT, device VARCHAR(200) NOT NULL, source VARCHAR(200) NOT NULL, position BIGINT NOT NULL, time BIGINT NOT NULL, readings MEDIUMTEXT NOT NULL, label VARCHAR(200), test SMALLINT NOT NULL, noised SMALLINT NOT NULL, block INTEGER NOT NULL, salt BLOB NOT NULL, batch INTEGER, PRIMARY KEY (id), CONSTRAINT ppfl_records_identity UNIQUE (device, source, position) )COLLATE utf8mb4_bin ENGINE=InnoDB;
+CREATE INDEX ppfl_records_batch ON ppfl_records (batch, time);
+CREATE TABLE ppfl_members ( device VARCHAR(200) NOT NULL, source VARCHAR(200) NOT NULL, position BIGINT NOT NULL, last BIGINT NOT NULL, PRIMARY KEY (device, source, position) )COLLATE utf8mb4_bin ENGINE=InnoDB;
+CREATE TABLE ppfl_batches ( id INTEGER NOT NULL, period_start BIGINT NOT NULL, period_end BIGINT NOT NULL, records BIGINT NOT NULL, root VARCHAR(64) NOT NULL, PRIMARY KEY (id) )COLLATE utf8mb4_bin ENGINE=InnoDB;
+CREATE TABLE ppfl_labels ( id BIGINT NOT NULL AUTO_INCREMENT, device VARCHAR(200) NOT NULL, source VARCHAR(200) NOT NULL, position BIGINT NOT NULL, time BIGINT NOT NULL, label VARCHAR(200) NOT NULL, added BIGINT NOT NULL, salt BLOB NOT NULL, batch INTEGER, PRIMARY KEY (id), CONSTRAINT ppfl_labels_identity UNIQUE (device, source, position, added) )COLLATE utf8mb4_bin ENGINE=InnoDB;
+CREATE INDEX ppfl_labels_batch ON ppfl_labels (batch, time);
+CREATE TABLE ppfl_unfinished ( device VARCHAR(200) NOT NULL, source VARCHAR(200) NOT NULL, position BIGINT NOT NULL, doubt SMALLINT NOT NULL, PRIMARY KEY (device, source, position) )COLLATE utf8mb4_bin ENGINE=InnoDB;
+CREATE TABLE ppfl_overlaps ( device VARCHAR(200) NOT NULL, inherited INTEGER NOT NULL, raw INTEGER NOT NULL, PRIMARY KEY (device) )COLLATE utf8mb4_bin ENGINE=InnoDB;
+CREATE TABLE ppfl_files ( id BIGINT NOT NULL AUTO_INCREMENT, device VARCHAR(200) NOT NULL, file VARCHAR(200) NOT NULL, options TEXT NOT NULL, zone VARCHAR(200) NOT NULL, earliest BIGINT NOT NULL, latest BIGINT NOT NULL, PRIMARY KEY (id) )COLLATE utf8mb4_bin ENGINE=InnoDB;
+CREATE INDEX ppfl_files_latest ON ppfl_files (device, latest);
+CREATE INDEX ppfl_files_file ON ppfl_files (device, file);
