@@ -14,10 +14,16 @@ from flower_ppfl.strategies.run import Run
 
 
 class Aggregation:
+    """One round's mean, as it passes through the strategy's and Flower's aggregation.
+
+    The mean is None where the server may not read it, and a stand-in then takes its place.
+    """
+
     def __init__(self, run: Run, cohort: Cohort) -> None:
         self._run, self._mean, self._layout = run, cohort.collection.mean, cohort.collection.layout
         self._candidate = run.session.training.newest
         self._computed = False
+        """Whether Flower was given arrays to compute on."""
 
     @cached_property
     def in_reply(self) -> ArrayRecord:
@@ -48,7 +54,7 @@ class Aggregation:
         if self._mean is None:
             return self._run.models.stand_in(self._candidate)
         if not self._computed:
-            # Flower's noise wrapper adds in place, so it gets room for that.
+            # Flower's noise wrapper adds in place, which needs float64 arrays.
             return (
                 to_record(widened(self._mean))
                 if self._run.needs.noising

@@ -15,15 +15,15 @@ from flower_ppfl.core.protocol.server.collection import Collection
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.errors import HiddenValueError
 from flower_ppfl.logs import logger
-from flower_ppfl.strategies.hidden import Hidden, Reading
+from flower_ppfl.strategies.hidden_metrics import Hidden, Reading
 from flower_ppfl.strategies.terms import Column
 
 _INTEGERS = 2**63
 
 
 @dataclass(frozen=True)
-class Outline:
-    """One record of one node's reply."""
+class RecordOutline:
+    """One record of one member's reply, as far as the server has it."""
 
     record: Record
     public: dict[str, Any]
@@ -32,13 +32,15 @@ class Outline:
 
 @dataclass
 class Cohort:
+    """The nodes whose values one phase added up: their weights, their totals and their replies."""
+
     collection: Collection
     server_round: int
     """As the strategy's loop counts."""
     metric_name: Callable[[str, str], str]
     """Gives the blinded name of a record's key."""
     warned: set[str]
-    """The results that the log has already explained."""
+    """The metrics whose absence the log has already explained."""
 
     @property
     def phase(self) -> Phase:
@@ -55,7 +57,7 @@ class Cohort:
 
     @property
     def failures(self) -> dict[Peer, str]:
-        """Why each of the other nodes is not in it."""
+        """Why each other node that was asked is not a member."""
         c = self.collection
         lost = dict.fromkeys(
             c.uploads if c.problem else (), f"the round failed, because {c.problem}"
@@ -85,7 +87,7 @@ class Cohort:
         ]
         return blinded | weighted_means(public, self.weights)
 
-    def outlines(self, reading: Reading) -> Iterator[list[Outline]]:
+    def outlines(self, reading: Reading) -> Iterator[list[RecordOutline]]:
         """Yield the records of each member's reply."""
         weights, weight_key = self.weights, self.collection.job.weight_key
         cohort_weight, totals = sum(weights), self.collection.totals
@@ -109,7 +111,7 @@ class Cohort:
                     else:
                         own = columns(key, blinded[name]) if name in blinded else None
                         hidden[key] = Hidden(key, own, member, weight, reading)
-                outlines.append(Outline(record, public, hidden))
+                outlines.append(RecordOutline(record, public, hidden))
             yield outlines
 
     def explain_absence(self, names: Sequence[str]) -> None:

@@ -23,6 +23,8 @@ _FRACTIONS = {Phase.TRAIN: "fraction_train", Phase.EVALUATE: "fraction_evaluate"
 
 @dataclass(frozen=True)
 class Needs:
+    """What a wrapped strategy is made of, and what it asks of a cohort."""
+
     layers: list[Any]
     """The strategy's wrappers from the outside in, and then the strategy."""
     optimises: bool
@@ -38,11 +40,11 @@ class Needs:
 
     @property
     def exact_cohort(self) -> int | None:
-        """The number of equal weights that its noise is sized for."""
+        """The number of equal weights that Flower's central noise is sized for."""
         return int(self.noising.num_sampled_clients) if self.noising else None
 
     def fewest_nodes(self, phase: Phase) -> int:
-        """Return how many nodes it waits for. It would wait forever, so we do the waiting."""
+        """Return how many nodes the strategy needs. The run waits, as Flower would for ever."""
         if getattr(self.core, _FRACTIONS[phase], 1) == 0:
             return 0
         names = (*MINIMUMS[phase], "min_available_nodes", "min_available_clients")
@@ -112,7 +114,7 @@ def has_flowers_own(layers: Collection[Any], method: str) -> bool:
 
 
 def _wrapped_by(layer: Any, method: str) -> Any:
-    """Return its ``strategy``, or the only strategy that a class without an aggregation holds."""
+    """Return a layer's ``strategy``, or the only one that a layer with no aggregation holds."""
     if hasattr(named := getattr(layer, "strategy", None), method):
         return named
     held = [value for value in vars(layer).values() if hasattr(type(value), method)]
@@ -120,7 +122,7 @@ def _wrapped_by(layer: Any, method: str) -> Any:
 
 
 def _flowers_classes(strategy: Any, method: str) -> set[str]:
-    """Name those whose aggregation the strategy uses or builds on."""
+    """Name Flower's classes whose aggregation the strategy uses or builds on."""
     return {
         kind.__name__
         for kind in type(strategy).__mro__

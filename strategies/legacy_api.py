@@ -1,7 +1,6 @@
-"""The rounds of a strategy of Flower's older API."""
+"""The adapter for a strategy of Flower's older API, which has no loop of its own."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,67 +21,40 @@ from flower_ppfl.flower_internals import (
 )
 from flower_ppfl.logs import logger
 from flower_ppfl.strategies import legacy_replies as replies
-from flower_ppfl.strategies.aggregation import Aggregation
+from flower_ppfl.strategies.adapter import Adapter, Method
 from flower_ppfl.strategies.cohort import Cohort
-from flower_ppfl.strategies.compatibility import MINIMUMS, has_flowers_own
 from flower_ppfl.strategies.global_model import altered_model
-from flower_ppfl.strategies.hidden import Reading, source_of
-from flower_ppfl.strategies.interception import Hooks, Views, intercepted
+from flower_ppfl.strategies.hidden import source_of
 from flower_ppfl.strategies.legacy_clients import TrainersOnly
-from flower_ppfl.strategies.legacy_replies import FUNCTIONS, OK, to_parameters
-from flower_ppfl.strategies.metrics_function import is_self_contained
+from flower_ppfl.strategies.legacy_replies import OK, to_parameters
 from flower_ppfl.strategies.run import Run
 from flower_ppfl.strategies.tasks import task_of
 
-_STEPS = {
-    Phase.TRAIN: ("configure_fit", LEGACY_FIT, LEGACY_FIT_CONFIG),
-    Phase.EVALUATE: ("configure_evaluate", LEGACY_EVALUATE, LEGACY_EVALUATE_CONFIG),
+_RECORDS = {
+    Phase.TRAIN: (LEGACY_FIT, LEGACY_FIT_CONFIG),
+    Phase.EVALUATE: (LEGACY_EVALUATE, LEGACY_EVALUATE_CONFIG),
 }
-_Results = list[tuple[ClientProxy, Any]]
+_Result = tuple[ClientProxy, Any]
 
 
-class Rounds:
+class LegacyAdapter(Adapter[_Result]):
+    """Plays the rounds of a strategy from ``flwr.server.strategy``, and fills its History."""
+
+    names = replies.NAMES
+
     def __init__(self, run: Run, context: LegacyContext, initial: ArrayRecord) -> None:
-        self._run, self._strategy, self._history = run, context.strategy, context.history
+        super().__init__(run)
+        self._strategy, self._history = context.strategy, context.history
         self._clients = context.client_manager
-        self._flowers_evaluation = has_flowers_own(run.needs.layers, "aggregate_evaluate")
-        self._served: dict[str, Any] = {}
         self._proxies: dict[int, ClientProxy] = {}
-        self._cohort: Cohort | None = None
-        self._aggregation: Aggregation | None = None
         self.model = run.models.newest() if run.resumed else initial
         self._last_central = 0
-
-    @property
-    def _defers(self) -> bool:
-        function = getattr(self._run.needs.core, FUNCTIONS[Phase.EVALUATE], None)
-        return self._flowers_evaluation and (not function or is_self_contained(function))
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        hooks: Hooks = {
-            "configure_fit": partial(self._sample, Phase.TRAIN),
-            "configure_evaluate": partial(self._sample, Phase.EVALUATE),
-            "aggregate_fit": self._serve_fit,
-            "aggregate_evaluate": self._serve_evaluate,
-        }
-        needs, names = self._run.needs, [*MINIMUMS[Phase.TRAIN], *MINIMUMS[Phase.EVALUATE]]
-        views: Views = dict.fromkeys(names, needs.raised) | {
-            name: partial(self._served.get, name) for name in FUNCTIONS.values()
-        }
-        with ExitStack() as stack:
-            stack.enter_context(intercepted(needs.core, hooks if needs.averages else {}, views))
-            if needs.noising:
-                stack.enter_context(
-                    intercepted(needs.noising, {"aggregate_fit": self._serve_noise}, {})
-                )
-            yield
+        """The last round whose model the server evaluated."""
 
     def play(self, number: int) -> None:
+        """Train and evaluate once, as Flower's DefaultWorkflow does."""
         if tasks := self._configure(Phase.TRAIN, number):
-            cohort = self._run.train(number, tasks)
-            self._take_late_evaluations()
-            self._aggregate_fit(number, cohort)
+            self._fit(number, tasks)
         if self._run.session.failing:
             return
         if not source_of(self.model):
@@ -92,15 +64,13 @@ class Rounds:
         except TrainingError as error:
             self._run.skip_evaluation(error)
             return
-        evaluation = self._run.evaluate(number, tasks, defer=self._defers) if tasks else None
-        self._take_late_evaluations()
-        if evaluation:
-            self._aggregate_evaluate(evaluation)
+        if tasks and (cohort := self._evaluate(number, tasks)):
+            self._report_evaluation(cohort)
 
     def finish(self) -> None:
+        """Also evaluate the final model, and take the rounds that were undone out of History."""
+        super().finish()
         run, history = self._run, self._history
-        run.finish()
-        self._take_late_evaluations()
         self.model = run.models.readable(run.models.newest())
         if not source_of(self.model) and self._last_central < run.round:
             self._evaluate_centrally(run.round)
@@ -115,9 +85,9 @@ class Rounds:
             entries[:] = [entry for entry in entries if entry[0] not in undone]
 
     def _configure(self, phase: Phase, number: int) -> dict[int, Task]:
-        method, model_record, config_record = _STEPS[phase]
+        model_record, config_record = _RECORDS[phase]
         clients = TrainersOnly(self._clients, partial(self._run.nodes, phase))
-        instructions = getattr(self._strategy, method)(
+        instructions = getattr(self._strategy, self.names[phase].configure)(
             server_round=number, parameters=to_parameters(self.model), client_manager=clients
         )
         tasks = {}
@@ -132,9 +102,8 @@ class Rounds:
             self._run.models.sent(replies.to_record(instructions[0][1].parameters), phase)
         return tasks
 
-    def _aggregate_fit(self, number: int, cohort: Cohort) -> None:
-        self._aggregation = aggregation = Aggregation(self._run, cohort) if cohort.members else None
-        arrays = aggregation.in_reply if aggregation else ArrayRecord()
+    def _fit(self, number: int, tasks: dict[int, Task]) -> None:
+        cohort, arrays = self._train(number, tasks)
         results = self._results(
             cohort, lambda _, count, metrics: FitRes(OK, to_parameters(arrays), count, metrics)
         )
@@ -143,13 +112,12 @@ class Rounds:
             "aggregate_fit: received %d results and %d failures", len(results), len(failures)
         )
         parameters, metrics = self._strategy.aggregate_fit(number, results, failures)
-        self._aggregation = self._cohort = None
-        model = replies.to_record(parameters) if parameters else None
-        if aggregation and (model := aggregation.conclude(model)) is not None:
+        model = self._conclude(self._to_record(parameters))
+        if cohort.members and model is not None:
             self.model = model
             self._history.add_metrics_distributed_fit(number, metrics)
 
-    def _aggregate_evaluate(self, cohort: Cohort) -> None:
+    def _report_evaluation(self, cohort: Cohort) -> None:
         number, results = cohort.server_round, self._results(cohort, replies.HidingEvaluateRes)
         loss, metrics = self._strategy.aggregate_evaluate(number, results, _failures(cohort))
         if loss is not None:
@@ -158,11 +126,6 @@ class Rounds:
             )
             self._history.add_loss_distributed(number, loss)
             self._history.add_metrics_distributed(number, metrics)
-
-    def _take_late_evaluations(self) -> None:
-        late = self._run.late_evaluations
-        while late:
-            self._aggregate_evaluate(late.pop(0))
 
     def _evaluate_centrally(self, number: int) -> None:
         self._last_central = number
@@ -177,13 +140,10 @@ class Rounds:
         numeric = {name: float(v) for name, v in metrics.items() if not isinstance(v, str | bytes)}
         self._run.note_central({"loss": float(loss), **numeric})
 
-    def _results(self, cohort: Cohort, result: Callable[[Any, Any, Any], Any]) -> _Results:
-        self._cohort = cohort
+    def _results(self, cohort: Cohort, result: Callable[[Any, Any, Any], Any]) -> list[_Result]:
         # A node that restarted during the round has a new id, and a new proxy.
         self._proxies |= {proxy.node_id: proxy for proxy in self._clients.all().values()}
-        values = replies.values_of(
-            cohort, Reading.MEAN if self._run.options.needs_only_mean else Reading.ERROR
-        )
+        values = replies.values_of(cohort, self._reading)
         return [
             (self._proxies[peer.node_id], result(loss, weight, metrics))
             for peer, weight, (loss, metrics) in zip(
@@ -191,82 +151,44 @@ class Rounds:
             )
         ]
 
-    # What stands before Flower's own methods.
+    # What the base class leaves to each API.
 
-    def _sample(
-        self,
-        phase: Phase,
-        method: Callable[..., _Results],
-        server_round: int,
-        parameters: Parameters,
-        client_manager: Any,
-    ) -> _Results:
-        instructions = method(server_round, parameters, client_manager)
-        flowers = isinstance(client_manager, TrainersOnly) and is_flowers(
-            type(self._clients).sample
-        )
-        if not (flowers and instructions):
+    def _sample(self, phase: Phase, flowers: Method, *arguments: Any) -> Any:
+        instructions, clients = flowers(*arguments), arguments[-1]
+        at_random = isinstance(clients, TrainersOnly) and is_flowers(type(self._clients).sample)
+        if not (at_random and instructions):
             return instructions
         proxies = {proxy.node_id: proxy for proxy in self._clients.all().values()}
         drawn = self._run.redraw(phase, [proxy.node_id for proxy, _ in instructions])
         return [(proxies[node_id], instructions[0][1]) for node_id in drawn if node_id in proxies]
 
-    def _serve_fit(
-        self, method: Callable[..., Any], server_round: int, results: _Results, failures: Any
+    def _aggregate_metrics(
+        self, function: Method, cohort: Cohort, members: Sequence[_Result]
     ) -> Any:
-        if not (aggregation := self._aggregation):
-            return method(server_round, results, failures)
-        with self._metrics_served(Phase.TRAIN, results) as members:
-            inner = aggregation.for_flower(
-                [replies.to_record(res.parameters) for _, res in members]
-            )
-            bare = [
-                (proxy, FitRes(OK, to_parameters(arrays), res.num_examples, {}))
-                for (proxy, res), arrays in zip(members, inner, strict=True)
-            ]
-            parameters, metrics = method(server_round, bare, failures)
-        model = aggregation.from_flower(replies.to_record(parameters) if parameters else None)
-        return None if model is None else to_parameters(model), metrics
+        return replies.aggregate_metrics(function, [res for _, res in members])
 
-    def _serve_noise(
-        self, method: Callable[..., Any], server_round: int, results: _Results, failures: Any
-    ) -> Any:
-        parameters, metrics = method(server_round, results, failures)
-        if parameters and self._aggregation:
-            model = self._aggregation.with_model_dtypes(replies.to_record(parameters))
-            parameters = None if model is None else to_parameters(model)
-        return parameters, metrics
+    def _is_error(self, reply: _Result) -> bool:
+        return False
 
-    def _serve_evaluate(
-        self, method: Callable[..., Any], server_round: int, results: _Results, failures: Any
-    ) -> Any:
-        if not (self._cohort and self._cohort.members):
-            return method(server_round, results, failures)
-        with self._metrics_served(Phase.EVALUATE, results) as members:
-            if (loss := replies.mean_loss(self._cohort, [res for _, res in members])) is None:
-                return None, {}
-            return method(
-                server_round,
-                [(p, EvaluateRes(OK, loss, res.num_examples, {})) for p, res in members],
-                failures,
-            )
+    def _node_and_weight(self, reply: _Result) -> tuple[int, Any]:
+        return reply[0].node_id, reply[1].num_examples
 
-    @contextmanager
-    def _metrics_served(
-        self, phase: Phase, results: Sequence[tuple[ClientProxy, Any]]
-    ) -> Iterator[_Results]:
-        """Yield the members' results, while Flower gets true ones from its metrics function."""
-        cohort, core = self._cohort, self._run.needs.core
-        assert cohort is not None
-        cohort.require_whole([(proxy.node_id, res.num_examples) for proxy, res in results])
-        members = list(results)
-        if function := getattr(core, FUNCTIONS[phase], None):
-            each = [res for _, res in members]
-            self._served[FUNCTIONS[phase]] = lambda _: replies.aggregate_metrics(function, each)
-        try:
-            yield members
-        finally:
-            self._served.clear()
+    def _arrays_in(self, reply: _Result) -> ArrayRecord:
+        return replies.to_record(reply[1].parameters)
+
+    def _bare_update(self, reply: _Result, arrays: ArrayRecord) -> _Result:
+        return reply[0], FitRes(OK, to_parameters(arrays), reply[1].num_examples, {})
+
+    def _bare_evaluations(self, cohort: Cohort, members: Sequence[_Result]) -> list[_Result]:
+        if (loss := replies.mean_loss(cohort, [res for _, res in members])) is None:
+            return []
+        return [(proxy, EvaluateRes(OK, loss, res.num_examples, {})) for proxy, res in members]
+
+    def _to_record(self, model: Parameters | None) -> ArrayRecord | None:
+        return replies.to_record(model) if model else None
+
+    def _from_record(self, model: ArrayRecord | None) -> Parameters | None:
+        return None if model is None else to_parameters(model)
 
 
 def _failures(cohort: Cohort) -> list[Any]:

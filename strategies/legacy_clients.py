@@ -14,6 +14,8 @@ Nodes = Callable[[int], list[int]]
 
 @dataclass
 class _Among(Criterion):
+    """Selects these nodes, as far as the strategy's own criterion does."""
+
     node_ids: set[int]
     also: Criterion | None
 

@@ -11,22 +11,19 @@ from flower_ppfl.errors import HiddenValueError
 from flower_ppfl.flower_internals import LEGACY_WEIGHT
 from flower_ppfl.flower_records import LEGACY_METRIC, NUMPY_STYPE
 from flower_ppfl.strategies import metrics_function
+from flower_ppfl.strategies.adapter import Names
 from flower_ppfl.strategies.cohort import Cohort, weighted_mean
 from flower_ppfl.strategies.compatibility import Needs
-from flower_ppfl.strategies.hidden import (
-    Hidden,
-    HiddenTensors,
-    Hiding,
-    HidingDict,
-    Reading,
-    source_of,
-)
+from flower_ppfl.strategies.hidden import HiddenTensors, source_of
+from flower_ppfl.strategies.hidden_metrics import Hidden, Hiding, HidingDict, Reading
 from flower_ppfl.strategies.run import Api
 
 OK = Status(Code.OK, "")
-FUNCTIONS = {
-    Phase.TRAIN: "fit_metrics_aggregation_fn",
-    Phase.EVALUATE: "evaluate_metrics_aggregation_fn",
+NAMES = {
+    Phase.TRAIN: Names("configure_fit", "aggregate_fit", "fit_metrics_aggregation_fn"),
+    Phase.EVALUATE: Names(
+        "configure_evaluate", "aggregate_evaluate", "evaluate_metrics_aggregation_fn"
+    ),
 }
 
 
@@ -35,6 +32,8 @@ def api_of(needs: Needs) -> Api:
 
 
 class HidingEvaluateRes(EvaluateRes):
+    """A member's evaluation, whose loss may be `Hidden`."""
+
     def __init__(self, loss: float | Hidden, num_examples: int, metrics: Any) -> None:
         self.status, self.own_loss = OK, loss
         self.num_examples, self.metrics = num_examples, metrics

@@ -9,28 +9,34 @@ from flower_ppfl.core.protocol.messages import Phase, RecordKind
 from flower_ppfl.errors import HiddenValueError
 from flower_ppfl.flower_internals import is_flowers
 from flower_ppfl.flower_records import records_of
-from flower_ppfl.strategies import hidden, metrics_function
-from flower_ppfl.strategies.cohort import Cohort, Outline, weighted_means
+from flower_ppfl.strategies import metrics_function
+from flower_ppfl.strategies.adapter import Names
+from flower_ppfl.strategies.cohort import Cohort, RecordOutline, weighted_means
 from flower_ppfl.strategies.compatibility import Needs
+from flower_ppfl.strategies.hidden import WithheldArrays
+from flower_ppfl.strategies.hidden_metrics import Hidden, Hiding, HidingMetrics, WithheldConfig
 from flower_ppfl.strategies.run import Api
 
-FUNCTIONS = {Phase.TRAIN: "train_metrics_aggr_fn", Phase.EVALUATE: "evaluate_metrics_aggr_fn"}
+NAMES = {
+    Phase.TRAIN: Names("configure_train", "aggregate_train", "train_metrics_aggr_fn"),
+    Phase.EVALUATE: Names("configure_evaluate", "aggregate_evaluate", "evaluate_metrics_aggr_fn"),
+}
 
 
 def api_of(needs: Needs) -> Api:
     return Api(getattr(needs.core, "weighted_by_key", "num-examples"), lambda record, key: key)
 
 
-def content_of(outlines: Sequence[Outline], arrays: ArrayRecord) -> RecordDict:
+def content_of(outlines: Sequence[RecordOutline], arrays: ArrayRecord) -> RecordDict:
     content = RecordDict()
     for outline in outlines:
         record = outline.record
         if record.kind is RecordKind.ARRAYS:
-            content[record.name] = arrays.copy() if len(arrays) else hidden.WithheldArrays()
+            content[record.name] = arrays.copy() if len(arrays) else WithheldArrays()
         elif record.kind is RecordKind.METRICS:
-            content[record.name] = hidden.HidingMetrics.of(outline.public, outline.hidden)
+            content[record.name] = HidingMetrics.of(outline.public, outline.hidden)
         elif record.public is None:
-            content[record.name] = hidden.WithheldConfig(record.name)
+            content[record.name] = WithheldConfig(record.name)
         else:
             content[record.name] = ConfigRecord(outline.public)
     return content
@@ -47,10 +53,10 @@ def aggregate_metrics(
     if is_flowers(function):
         return MetricRecord(_means(cohort, contents, weight_key))
     given = [
-        RecordDict({n: r.with_terms() if isinstance(r, hidden.Hiding) else r for n, r in c.items()})
+        RecordDict({n: r.with_terms() if isinstance(r, Hiding) else r for n, r in c.items()})
         for c in contents
     ]
-    records = [r for content in given for r in content.values() if isinstance(r, hidden.Hiding)]
+    records = [r for content in given for r in content.values() if isinstance(r, Hiding)]
     return metrics_function.call(function, (given, weight_key), records)
 
 
@@ -65,12 +71,12 @@ def _means(cohort: Cohort, contents: Sequence[RecordDict], weight_key: str) -> d
         for content in contents
     ]
     names = dict.fromkeys(name for row in rows for name in row if name != weight_key)
-    blinded = {n for n in names if all(isinstance(row.get(n), hidden.Hidden) for row in rows)}
+    blinded = {n for n in names if all(isinstance(row.get(n), Hidden) for row in rows)}
     if counts := sorted(blinded & cohort.counts):
         raise HiddenValueError(
             f"Flower's own aggregation takes each metric's weighted mean, and the server has only "
             f"the sum of {counts}. Give the strategy a metrics function that adds it up "
-            f"({FUNCTIONS[cohort.phase]}), or take it out of the mod's counts."
+            f"({NAMES[cohort.phase].metrics_function}), or take it out of the mod's counts."
         )
     means = {name: mean for name, mean in cohort.means.items() if name in blinded}
     means |= weighted_means(rows, [weight_of(content, weight_key) for content in contents])
@@ -79,4 +85,4 @@ def _means(cohort: Cohort, contents: Sequence[RecordDict], weight_key: str) -> d
 
 
 def _entries(record: MetricRecord) -> Iterable[tuple[str, Any]]:
-    return (record.hidden | record.public if isinstance(record, hidden.Hiding) else record).items()
+    return (record.hidden | record.public if isinstance(record, Hiding) else record).items()

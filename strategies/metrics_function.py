@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import MetricRecord
 
 from flower_ppfl.errors import HiddenValueError
-from flower_ppfl.strategies.hidden import Hiding
+from flower_ppfl.strategies.hidden_metrics import Hiding
 from flower_ppfl.strategies.terms import Term, refusals_raised
 
 # All that a self-contained function may name. None of these acts on anything outside the call.

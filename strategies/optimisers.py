@@ -17,7 +17,8 @@ def widened(mean: Arrays) -> Arrays:
 def conformed(result: Arrays, mean: Arrays, *, restore_buffers: bool) -> Arrays:
     """Give a strategy's result the model's dtypes, and keep its buffers meaningful.
 
-    An optimiser's step suits parameters only, so it restores the others. Noise must stay on all.
+    An optimiser's step suits parameters only, so ``restore_buffers`` gives the other arrays
+    their mean. Central noise must stay on all arrays.
     """
     layout = Layout.of(mean)
     if {name: array.shape for name, array in result.items()} != {

@@ -12,7 +12,7 @@ _FLOWERS = list(inspect.signature(Strategy.start).parameters.values())[1:]
 
 
 class StartArguments:
-    """Those after the arrays. They are passed on as they came."""
+    """The arguments of ``start`` after the arrays, which are passed on as they came."""
 
     def __init__(self, strategy: Strategy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._start, self._args, self._kwargs = strategy.start, list(args), dict(kwargs)

@@ -12,7 +12,7 @@ from flower_ppfl.errors import ConfigError, PpflError
 from flower_ppfl.logs import logger
 from flower_ppfl.strategies.compatibility import examine, has_flowers_own
 from flower_ppfl.strategies.hidden import source_of
-from flower_ppfl.strategies.message_api import Awaited, Seam, cannot_resume
+from flower_ppfl.strategies.message_api import Awaited, MessageAdapter, cannot_resume
 from flower_ppfl.strategies.message_replies import api_of
 from flower_ppfl.strategies.options import Keywords, Options
 from flower_ppfl.strategies.run import Run
@@ -90,8 +90,8 @@ class BlindedPaillierStrategy(Strategy):
         )
         try:
             with run.opened(own_types=writes_messages):
-                seam = Seam(run, grid, api.weight_key)
-                return self._play(run, seam, initial_arrays, arguments)
+                adapter = MessageAdapter(run, grid, api.weight_key)
+                return self._play(run, adapter, initial_arrays, arguments)
         finally:
             run.log_report_command()
 
@@ -112,33 +112,34 @@ class BlindedPaillierStrategy(Strategy):
             setattr(self.strategy, name, value)
 
     def _play(
-        self, run: Run, seam: Seam, initial: ArrayRecord, arguments: StartArguments
+        self, run: Run, adapter: MessageAdapter, initial: ArrayRecord, arguments: StartArguments
     ) -> Result:
         central = _CentralEvaluation(run, arguments.get("evaluate_fn"))
         if arguments.get("evaluate_fn"):
             arguments.set("evaluate_fn", central)
-        with seam.installed():
+        with adapter.installed():
             result = self._loop(
-                run, seam, run.models.newest() if run.resumed else initial, arguments
+                run, adapter, run.models.newest() if run.resumed else initial, arguments
             )
             arrays = getattr(result, "arrays", None)
             if arrays and run.session.awaits_acceptance:
                 run.models.sent(arrays, Phase.TRAIN)
-            run.finish()
-            seam.take_late_evaluations()
+            adapter.finish()
         if isinstance(result, Result):
             _complete(result, run, central)
         return result
 
-    def _loop(self, run: Run, seam: Seam, arrays: ArrayRecord, arguments: StartArguments) -> Result:
+    def _loop(
+        self, run: Run, adapter: MessageAdapter, arrays: ArrayRecord, arguments: StartArguments
+    ) -> Result:
         own_loop = not has_flowers_own([self.strategy], "start")
         try:
-            result: Result = arguments.call(seam.grid, arrays)
+            result: Result = arguments.call(adapter.grid, arrays)
         except Exception as error:
-            if own_loop and seam.catching_up and not isinstance(error, PpflError):
+            if own_loop and adapter.catching_up and not isinstance(error, PpflError):
                 raise cannot_resume(self.strategy) from error
             raise
-        if seam.catching_up and run.first_round <= run.num_rounds:
+        if adapter.catching_up and run.first_round <= run.num_rounds:
             raise cannot_resume(self.strategy)
         return result
 

@@ -13,7 +13,7 @@ from flwr.serverapp import Grid, ServerApp
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.flower_internals import CONFIG_RECORD, CURRENT_ROUND, PARAMETERS_RECORD, is_flowers
 from flower_ppfl.strategies.compatibility import examine
-from flower_ppfl.strategies.legacy_api import Rounds
+from flower_ppfl.strategies.legacy_api import LegacyAdapter
 from flower_ppfl.strategies.legacy_replies import api_of
 from flower_ppfl.strategies.options import Keywords, Options
 from flower_ppfl.strategies.run import Run
@@ -78,7 +78,7 @@ class _FitStep:
         self._ended: Run | None = None
 
     def log_report_command(self) -> None:
-        """Do so once, when the run has ended."""
+        """Log the command once, when the run has ended."""
         if self._ended:
             self._ended.log_report_command()
         self._ended = None
@@ -117,17 +117,16 @@ class _FitStep:
             options, needs, api_of(needs), grid, initial, num_rounds, context.config.round_timeout
         )
         try:
-            with run.opened(), (rounds := Rounds(run, context, initial)).installed():
+            with run.opened(), (adapter := LegacyAdapter(run, context, initial)).installed():
                 for number in range(1, num_rounds + 1):
                     if number >= run.first_round:
-                        rounds.play(number)
+                        adapter.play(number)
                     if number < num_rounds:
                         yield
-                rounds.finish()
-                del context.state[
-                    PARAMETERS_RECORD
-                ]  # Flower warns where a record changes its class.
-                context.state[PARAMETERS_RECORD] = rounds.model
+                adapter.finish()
+                # Flower warns where a record changes its class, so the old one goes first.
+                del context.state[PARAMETERS_RECORD]
+                context.state[PARAMETERS_RECORD] = adapter.model
         finally:
             self._ended = run
 

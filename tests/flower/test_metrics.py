@@ -16,7 +16,7 @@ from flwr.server import strategy as older
 from flwr.serverapp.strategy import FedAvg
 
 from flower_ppfl.errors import HiddenValueError
-from flower_ppfl.strategies.hidden import Hidden, HidingDict, HidingMetrics
+from flower_ppfl.strategies.hidden_metrics import Hidden, HidingDict, HidingMetrics
 from tests.apps import journal
 from tests.flower.plain import (
     APIS,

@@ -14,7 +14,7 @@ import pytest
 from flwr.app import MetricRecord
 
 from flower_ppfl.errors import HiddenValueError
-from flower_ppfl.strategies.hidden import Hidden, HidingDict, Reading
+from flower_ppfl.strategies.hidden_metrics import Hidden, HidingDict, Reading
 from flower_ppfl.strategies.metrics_function import call, is_self_contained
 from flower_ppfl.strategies.terms import Column
 
