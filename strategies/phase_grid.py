@@ -1,20 +1,17 @@
 """The Grid that a wrapped strategy gets."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from flwr.app import ArrayRecord, Error, Message
+from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
 from flower_ppfl.core.protocol.messages import Phase
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.flower_internals import set_reply_to
 from flower_ppfl.flower_records import records_of
 from flower_ppfl.strategies.hidden import source_of
 
 _PHASES = (Phase.TRAIN, Phase.EVALUATE)
-_ID_PREFIX = "flower-ppfl-"
 
 
 class PhaseGrid(Grid):
@@ -27,8 +24,6 @@ class PhaseGrid(Grid):
         play: Callable[[Phase, Sequence[Message], float | None], list[Message]],
     ) -> None:
         self._grid, self._nodes, self._play = grid, nodes, play
-        self._played: dict[str, Message] = {}
-        self._ids = (f"{_ID_PREFIX}{number}" for number in itertools.count())
 
     def get_node_ids(self) -> list[int]:
         return self._nodes()
@@ -49,21 +44,19 @@ class PhaseGrid(Grid):
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         messages = list(messages)
-        if not (phase := _phase_of(messages)):
-            return list(self._grid.push_messages(_plain(messages))) if messages else []
-        replies = {reply.metadata.src_node_id: reply for reply in self._play(phase, messages, None)}
-        ids = [next(self._ids) for _ in messages]
-        for id_, message in zip(ids, messages, strict=True):
-            nothing = Message(Error(0, "there is no result"), reply_to=message)
-            self._played[id_] = reply = replies.get(message.metadata.dst_node_id, nothing)
-            set_reply_to(reply, id_)
-        return ids
+        if phase := _phase_of(messages):
+            # A cohort is fixed before its first reply exists, and nothing says how long the loop
+            # would have waited, or for how many.
+            raise ConfigError(
+                f"Replies to {phase.value} messages are added up before any can be pulled, so a "
+                "loop cannot choose among them as they come. In place of push_messages, call "
+                "grid.send_and_receive(messages, timeout=SECONDS), which goes on with the nodes "
+                "that reply in that time."
+            )
+        return list(self._grid.push_messages(_plain(messages))) if messages else []
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        ids = list(message_ids)
-        others = [id_ for id_ in ids if not id_.startswith(_ID_PREFIX)]
-        played = [reply for id_ in ids if (reply := self._played.pop(id_, None))]
-        return played + (list(self._grid.pull_messages(others)) if others else [])
+        return list(self._grid.pull_messages(message_ids))
 
     def set_run(self, *args: Any, **kwargs: Any) -> None:
         self._grid.set_run(*args, **kwargs)

@@ -70,15 +70,6 @@ class Stopping(Loop):
     stop_after = 2
 
 
-class Polling(Loop):
-    def exchange(self, grid, messages):
-        waiting, replies = set(grid.push_messages(messages)), []
-        while waiting:
-            replies += grid.pull_messages(waiting)
-            waiting -= {reply.metadata.reply_to_message_id for reply in replies}
-        return replies
-
-
 class Copying(Loop):
     def keep(self, result, number, arrays):
         result.arrays = copy.deepcopy(arrays)
@@ -138,7 +129,7 @@ class Delegating(Strategy):
 @pytest.mark.parametrize(
     "kind",
     [
-        *(FromZero, Stopping, Polling, Copying, ReadingAtTheEnd),
+        *(FromZero, Stopping, Copying, ReadingAtTheEnd),
         *(PassingOn, PassingKeywords, Idling, Delegating),
     ],
 )
@@ -173,6 +164,21 @@ def test_a_loop_without_num_rounds_reveals_nothing_before_its_end():
         result = strategy.start(grid, to_record(INITIAL), lambda number, _: seen.append(number))
     assert seen == [0, 4]
     assert_same(result.arrays, toy.mean(4))
+
+
+def test_a_loop_that_pulls_its_replies_is_told_to_give_a_timeout():
+    class Quorum(Loop):
+        def exchange(self, grid, messages):
+            ids, replies = grid.push_messages(messages), []
+            while len(replies) < 4:
+                replies += grid.pull_messages(ids)
+            return replies
+
+    toy = Toy()
+    remedy = r"send_and_receive\(messages, timeout="
+    with MemoryGrid(toy.app, 5) as grid, pytest.raises(ConfigError, match=remedy):
+        BlindedPaillierStrategy(Quorum(), **QUICK).start(grid, to_record(INITIAL))
+    assert toy.calls == []
 
 
 def test_a_loops_own_timeout_holds():
