@@ -241,6 +241,46 @@ def test_an_aggregation_that_counts_needs_no_model(api, kind):
     )
 
 
+class Checkpoints:
+    """Each copy of the strategy is of its class, with its own variables and none of ours."""
+
+    def checkpoint(self, server_round):
+        self.round, self.itself = server_round, self.checkpoint
+        for twin in (pickle.loads(pickle.dumps(self)), copy.deepcopy(self)):  # noqa: S301
+            assert type(twin) in (Pickling, OlderPickling)
+            assert (twin.round, twin.itself.__self__) == (server_round, twin)
+            assert vars(twin).keys() == vars(self).keys()
+            assert vars(twin).get("min_train_nodes", vars(twin).get("min_fit_clients")) == 2
+
+
+class Pickling(Checkpoints, FedAvg):
+    def aggregate_train(self, server_round, replies):
+        aggregated = super().aggregate_train(server_round, replies)
+        self.checkpoint(server_round)
+        return aggregated
+
+
+class OlderPickling(Checkpoints, older.FedAvg):
+    def aggregate_fit(self, server_round, results, failures):
+        aggregated = super().aggregate_fit(server_round, results, failures)
+        self.checkpoint(server_round)
+        return aggregated
+
+
+@pytest.mark.parametrize(("api", "kind"), [("message", Pickling), ("older", OlderPickling)])
+def test_a_strategy_pickles_and_copies_itself_as_it_aggregates(api, kind):
+    app = App(api=api)
+    ours, plain = (app.strategy(kind) for _ in range(2))
+    if api == "older":
+        ours.on_fit_config_fn = plain.on_fit_config_fn = round_config  # A lambda has no pickle.
+    assert_same_outcome(app.ours(ours), app.plain(plain))
+    assert (ours.round, type(ours), vars(ours).keys()) == (2, kind, vars(plain).keys())
+
+
+def round_config(number):
+    return {"server-round": number}
+
+
 class Saving(FedAvg):
     def aggregate_train(self, server_round, replies):
         arrays, metrics = super().aggregate_train(server_round, replies)
