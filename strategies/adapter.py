@@ -14,7 +14,7 @@ from flower_ppfl.core.protocol.server.collection import Task
 from flower_ppfl.flower_internals import is_flowers
 from flower_ppfl.strategies.aggregation import Aggregation
 from flower_ppfl.strategies.cohort import Cohort
-from flower_ppfl.strategies.compatibility import MINIMUMS, has_flowers_own
+from flower_ppfl.strategies.compatibility import FRACTIONS, MINIMUMS, has_flowers_own
 from flower_ppfl.strategies.hidden_metrics import Reading
 from flower_ppfl.strategies.interception import intercepted
 from flower_ppfl.strategies.metrics_function import is_self_contained
@@ -22,6 +22,8 @@ from flower_ppfl.strategies.run import Run
 
 Reply = TypeVar("Reply")
 Method = Callable[..., Any]
+
+_MINIMUMS = (*MINIMUMS[Phase.TRAIN], *MINIMUMS[Phase.EVALUATE])
 
 
 @dataclass(frozen=True)
@@ -66,11 +68,8 @@ class Adapter(ABC, Generic[Reply]):
             evaluate.configure: partial(self._sample, Phase.EVALUATE),
             evaluate.aggregate: self._aggregate_evaluations,
         }
-        views: dict[str, Callable[[Any], Any]] = {
-            names.metrics_function: partial(self._overrides.get, names.metrics_function)
-            for names in (train, evaluate)
-        }
-        views |= {name: needs.raised for names in MINIMUMS.values() for name in names}
+        attributes = [train.metrics_function, evaluate.metrics_function, *FRACTIONS.values()]
+        views = {name: partial(self._read, name) for name in [*attributes, *_MINIMUMS]}
         with ExitStack() as stack:
             stack.enter_context(intercepted(needs.core, hooks if needs.averages else {}, views))
             if needs.noising:
@@ -82,6 +81,18 @@ class Adapter(ABC, Generic[Reply]):
         """End the run, and give the strategy the evaluation that was still out."""
         self._run.finish()
         self._report_late_evaluations()
+
+    def _read(self, name: str, own: Any) -> Any:
+        """Return what one of the strategy's attributes reads as during the run."""
+        return self._overrides.get(name, self._needs.raised(own) if name in _MINIMUMS else own)
+
+    @contextmanager
+    def _overriding(self, attributes: Mapping[str, Any]) -> Iterator[None]:
+        self._overrides = dict(attributes)
+        try:
+            yield
+        finally:
+            self._overrides = {}
 
     # A round.
 
@@ -176,12 +187,8 @@ class Adapter(ABC, Generic[Reply]):
             self._overrides.clear()  # The user's function may read its own strategy.
             return self._aggregate_metrics(function, cohort, members)
 
-        if function:
-            self._overrides[self.names[phase].metrics_function] = on_members
-        try:
+        with self._overriding({self.names[phase].metrics_function: on_members} if function else {}):
             yield members, [reply for reply in replies if self._is_error(reply)]
-        finally:
-            self._overrides.clear()
 
     def _metrics_function(self, phase: Phase) -> Any:
         return getattr(self._needs.core, self.names[phase].metrics_function, None)

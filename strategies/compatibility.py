@@ -18,7 +18,7 @@ MINIMUMS = {
     Phase.TRAIN: ("min_train_nodes", "min_fit_clients"),
     Phase.EVALUATE: ("min_evaluate_nodes", "min_evaluate_clients"),
 }
-_FRACTIONS = {Phase.TRAIN: "fraction_train", Phase.EVALUATE: "fraction_evaluate"}
+FRACTIONS = {Phase.TRAIN: "fraction_train", Phase.EVALUATE: "fraction_evaluate"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Needs:
 
     def fewest_nodes(self, phase: Phase) -> int:
         """Return how many nodes the strategy needs. The run waits, as Flower would for ever."""
-        if getattr(self.core, _FRACTIONS[phase], 1) == 0:
+        if getattr(self.core, FRACTIONS[phase], 1) == 0:
             return 0
         names = (*MINIMUMS[phase], "min_available_nodes", "min_available_clients")
         wanted: list[int] = [getattr(self.core, name, 1) for name in names]

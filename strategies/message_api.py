@@ -1,6 +1,8 @@
 """The adapter for a strategy of Flower's Message API, which has a loop of its own."""
 
 import copy
+import random
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +19,7 @@ from flower_ppfl.logs import logger
 from flower_ppfl.strategies import hidden
 from flower_ppfl.strategies.adapter import Adapter, Method
 from flower_ppfl.strategies.cohort import Cohort
-from flower_ppfl.strategies.compatibility import has_flowers_own
+from flower_ppfl.strategies.compatibility import FRACTIONS, MINIMUMS, has_flowers_own
 from flower_ppfl.strategies.global_model import altered_model
 from flower_ppfl.strategies.interception import Views, intercepted
 from flower_ppfl.strategies.message_replies import (
@@ -141,15 +143,24 @@ class MessageAdapter(Adapter[Message]):
     # What the base class leaves to each API.
 
     def _sample(self, phase: Phase, flowers: Method, *arguments: Any) -> list[Message]:
-        messages, grid = list(flowers(*arguments)), arguments[-1]
-        if grid is not self.grid or not messages:
-            return messages
-        first, sampled = messages[0], [message.metadata.dst_node_id for message in messages]
-        if any(m.content is not first.content for m in messages):  # A subclass wrote them.
+        *others, grid = arguments
+        core, fraction, minimum = self._needs.core, FRACTIONS[phase], MINIMUMS[phase][0]
+        if grid is not self.grid or not getattr(core, fraction):
+            return list(flowers(*arguments))
+        nodes = self._run.nodes(phase)
+        wanted = max(int(len(nodes) * getattr(core, fraction)), getattr(core, minimum))
+        if len(nodes) < max(wanted, core.min_available_nodes):
+            return list(flowers(*arguments))  # The nodes are not enrolled yet, so Flower waits.
+        drawn = self._run.redraw(phase, random.sample(nodes, wanted))
+        shown = PhaseGrid(grid, lambda: sorted({*nodes, *drawn}), self._play)
+        # Flower logs how many nodes it samples, so it is made to sample as many as were drawn.
+        with self._overriding({fraction: sys.float_info.min, minimum: len(drawn)}):
+            messages = list(flowers(*others, shown))
+        if any(m.content is not messages[0].content for m in messages):  # A subclass wrote them.
             return messages
         return [
-            Message(first.content, node_id, first.metadata.message_type)
-            for node_id in self._run.redraw(phase, sampled)
+            Message(message.content, node_id, message.metadata.message_type)
+            for message, node_id in zip(messages, drawn, strict=True)
         ]
 
     def _report_evaluation(self, cohort: Cohort) -> None:

@@ -1,5 +1,7 @@
 """Which of Flower's strategies can be wrapped, and that they then compute what they did before."""
 
+import re
+
 import numpy as np
 import pytest
 from flwr.app import ArrayRecord
@@ -70,6 +72,14 @@ def test_a_minimum_is_raised_to_min_cohort_without_changing_the_strategy():
         train(grid, inner, rounds=1)
     assert len(toy.calls) == 3
     assert (vars(inner), type(inner)) == (before, FedAvg)
+
+
+def test_flowers_log_says_how_many_nodes_train(caplog):
+    toy = Toy()
+    with MemoryGrid(toy.app, 9) as grid:
+        train(grid, FedAvg(fraction_train=0.5, fraction_evaluate=0), rounds=1)
+    assert len(toy.calls) == 6  # Two groups of three, for the four that Flower would sample.
+    assert re.findall(r"configure_train: Sampled (\d+) nodes \(out of 9", caplog.text) == ["6"]
 
 
 def test_fedprox_sends_its_setting_under_any_reveal():
