@@ -7,7 +7,7 @@ from typing import Protocol
 
 from flower_ppfl.core.protocol.messages import MAX_ATTACHMENT_BYTES
 from flower_ppfl.core.protocol.server.peer import Peer
-from flower_ppfl.core.protocol.server.training import Verdict
+from flower_ppfl.core.protocol.server.rounds import Round
 from flower_ppfl.logs import logger
 
 
@@ -68,16 +68,17 @@ class GuardedHook:
                 return _attachment(self.hook.selected(run_id, server_round, participants) or b"")
         return b""
 
-    def receipts(self, verdict: Verdict) -> dict[bytes, bytes]:
+    def receipts(self, decided: Round) -> dict[bytes, bytes]:
         if self.hook is not None:
             with _logged("finished"):
                 cohort = tuple(
                     Contribution(
                         Participant(c.node_id, c.identity, c.greeting), c.weight, c.attachment
                     )
-                    for c in verdict.cohort
+                    for c in decided.cohort
+                    if not decided.problem
                 )
-                receipts = self.hook.finished(verdict.run_id, verdict.round, cohort) or {}
+                receipts = self.hook.finished(decided.run_id, decided.number, cohort) or {}
                 return {identity: _attachment(receipt) for identity, receipt in receipts.items()}
         return {}
 

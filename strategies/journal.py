@@ -6,16 +6,16 @@ from flower_ppfl.core import storage
 from flower_ppfl.core.ciphers.cipher import choose_cipher
 from flower_ppfl.core.protocol.messages import Phase
 from flower_ppfl.core.protocol.outcome import Metrics
-from flower_ppfl.core.protocol.server.collection import Collection
-from flower_ppfl.core.protocol.server.session import Session
+from flower_ppfl.core.protocol.server.phases import Tally
+from flower_ppfl.core.protocol.server.context import Server
 from flower_ppfl.core.state.journal import Journal, JournalFile, RoundEntry
 
 
 class JournalWriter:
     """Holds only the rounds that may still change: the newest, and one that awaits its verdict."""
 
-    def __init__(self, session: Session, who_reads_what: list[str]) -> None:
-        self._session, self._who_reads_what, self._started = session, who_reads_what, time.time()
+    def __init__(self, server: Server, who_reads_what: list[str]) -> None:
+        self._server, self._who_reads_what, self._started = server, who_reads_what, time.time()
         self._entries = {0: RoundEntry(0)}
         self._current = self._entries[0]
         self._file: JournalFile | None = None
@@ -24,12 +24,12 @@ class JournalWriter:
         self._take_steps()
         self._current = self._entries.setdefault(number, RoundEntry(number))
 
-    def note_cohort(self, collection: Collection) -> None:
+    def note_cohort(self, tally: Tally) -> None:
         entry = self._current
-        entry.selected = [peer.identity.hex() for peer in collection.tasks]
-        entry.cohort = {peer.identity.hex(): weight for peer, weight in collection.weights.items()}
-        entry.dropped = {p.identity.hex(): why.cause.value for p, why in collection.dropped.items()}
-        entry.blinders = [peer.identity.hex() for peer in collection.blinders]
+        entry.selected = [peer.identity.hex() for peer in tally.selected]
+        entry.cohort = {peer.identity.hex(): weight for peer, weight in tally.weights.items()}
+        entry.dropped = {p.identity.hex(): why.cause.value for p, why in tally.dropped.items()}
+        entry.blinders = [peer.identity.hex() for peer in tally.blinders]
 
     def note_metrics(self, number: int, source: Phase | str, metrics: Metrics) -> None:
         if metrics and (entry := self._entries.get(number)):
@@ -42,7 +42,7 @@ class JournalWriter:
 
     def write(self, status: str = "running") -> None:
         self._take_steps()
-        terms, training = self._session.terms, self._session.training
+        terms, training = self._server.terms, self._server.training
         if training.key is None:
             return
         current = self._current
@@ -67,6 +67,6 @@ class JournalWriter:
         self._entries = {n: entry for n, entry in self._entries.items() if n in open_rounds}
 
     def _take_steps(self) -> None:
-        steps = self._session.link.steps
+        steps = self._server.link.steps
         self._current.steps += steps
         steps.clear()

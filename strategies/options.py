@@ -10,7 +10,7 @@ from flower_ppfl.core.ciphers.paillier.keys import require_key_bits
 from flower_ppfl.core.ciphers.sizing import MAX_NODES
 from flower_ppfl.core.protocol.messages import Reveal
 from flower_ppfl.core.protocol.node.policy import SMALLEST_COHORT
-from flower_ppfl.core.protocol.server.session import Settings
+from flower_ppfl.core.protocol.server.context import SessionSettings
 from flower_ppfl.core.state.names import NodeNames
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.flower_internals import MESSAGE_TTL_SECONDS
@@ -112,8 +112,8 @@ class Options:
                 'between. For every round, pass reveal="every-round".'
             )
 
-    def settings(self, run_id: int, timeout: float | None, *, summing: bool = False) -> Settings:
-        return Settings(
+    def settings(self, run_id: int, timeout: float | None, *, summing: bool = False) -> SessionSettings:
+        return SessionSettings(
             run_id=run_id,
             reveal=Reveal(self.reveal),
             min_cohort=int(self.min_cohort),

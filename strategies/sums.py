@@ -9,7 +9,9 @@ from flwr.serverapp import Grid
 from flower_ppfl.core.ciphers.sizing import MAX_NODES
 from flower_ppfl.core.protocol.messages import Reveal
 from flower_ppfl.core.protocol.metrics import as_list
-from flower_ppfl.core.protocol.server.collection import Collection, Job
+from flower_ppfl.core.protocol.server.context import Server
+from flower_ppfl.core.protocol.server.phases import Job, Tally
+from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.core.protocol.server.session import Session
 from flower_ppfl.core.protocol.server.training import MemoryStore, Training
 from flower_ppfl.errors import ConfigError, DataError
@@ -62,14 +64,15 @@ def secure_sum(
             "all nodes but one could be asked for zeros."
         )
     _require_size(len(tasks), min_cohort)
-    transport, store = GridTransport(grid, 0, messages[0].metadata.message_type), MemoryStore()
-    session = Session(settings, transport, Training.begin({}, store), store)
+    transport = GridTransport(grid, 0, messages[0].metadata.message_type)
+    server = Server(settings, transport, Training.begin({}, MemoryStore()))
+    session = Session(server)
     try:
         session.enrol(min_cohort)
-        marked = {peer.node_id for peer in session.enrolment.blinders if peer.hello.marked}
+        marked = {peer.node_id for peer in server.enrolment.blinders if peer.hello.marked}
         tasks = {node_id: task for node_id, task in tasks.items() if node_id not in marked}
         _require_size(len(tasks), min_cohort)
-        return _content(session.sum(Job(1, tasks, "", settings.timeout)))
+        return _content(*session.sum(Job(1, tasks, "", settings.timeout)))
     finally:
         session.end()
 
@@ -83,13 +86,13 @@ def _require_size(count: int, min_cohort: int) -> None:
         )
 
 
-def _content(collection: Collection) -> RecordDict:
+def _content(summed: Arrays, tally: Tally) -> RecordDict:
     arrays: dict[str, dict[str, Any]] = {}
     metrics: dict[str, dict[str, Any]] = {}
-    for name, array in (collection.mean or {}).items():
+    for name, array in summed.items():
         record, key = split_summed_name(name)
         arrays.setdefault(record, {})[key] = array
-    for name, total in collection.totals.items():
+    for name, total in tally.totals.items():
         record, key = split_summed_name(name)
         if any(isinstance(value, int) and value not in _INTEGERS for value in as_list(total.value)):
             raise DataError(f"The sum of {key!r} does not fit 64 bits. Report it as a float.")

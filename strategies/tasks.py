@@ -2,7 +2,7 @@
 
 from flwr.app import ConfigRecord, Message
 
-from flower_ppfl.core.protocol.server.collection import Task
+from flower_ppfl.core.protocol.server.phases import Task
 from flower_ppfl.flower_records import content_digest
 
 _ROUND_KEY = "server-round"

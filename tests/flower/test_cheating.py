@@ -12,9 +12,10 @@ from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import wire
 from flower_ppfl.core.protocol.headers import Encoding
 from flower_ppfl.core.protocol.models import GlobalModel, body_digest
-from flower_ppfl.core.protocol.server.collection import Job, Task
+from flower_ppfl.core.protocol.server.context import Server, SessionSettings
+from flower_ppfl.core.protocol.server.phases import Job, Task
 from flower_ppfl.core.protocol.server.link import Dispatch, Received
-from flower_ppfl.core.protocol.server.session import Session, Settings
+from flower_ppfl.core.protocol.server.session import Session
 from flower_ppfl.core.protocol.server.training import MemoryStore, Training
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.strategies.transport import GridTransport
@@ -38,12 +39,13 @@ class Cheat:
     """A server that plays honest rounds, and can send any order besides."""
 
     def __init__(self, grid, cipher="paillier", reveal="never"):
-        settings = Settings(grid.run_id, m.Reveal(reveal), 3, cipher, 2048, 20, 60)
+        settings = SessionSettings(grid.run_id, m.Reveal(reveal), 3, cipher, 2048, 20, 60)
         self.store = MemoryStore()
         training = Training.begin(INITIAL, self.store)
-        self.session = Session(settings, GridTransport(grid, 1), training, self.store)
+        self.server = Server(settings, GridTransport(grid, 1), training)
+        self.session = Session(self.server)
         self.session.enrol(3)
-        self.peers, self.key = self.session.trainers(), self.session.link.public_key
+        self.peers, self.key = self.session.trainers(), self.server.link.public_key
 
     def play(self, number):
         """Return the round's aggregate and its body, which no node has seen yet."""
@@ -51,14 +53,13 @@ class Cheat:
         tasks = {
             p.node_id: Task(Message(content, p.node_id, "train"), "arrays") for p in self.peers
         }
-        self.collection = self.session.train(Job(number, tasks, "num-examples", 60))
-        self.session.unblind(self.collection)
+        self.tally = self.session.play_round(Job(number, tasks, "num-examples", 60))
         model = self.session.training.newest.model
         return model, self.store.body(model)
 
     def ask(self, order, bodies=None, peers=None):
         dispatches = dict.fromkeys(peers or self.peers, Dispatch(order, bodies or {}))
-        answers = self.session.link.ask("cheat", dispatches, 60).values()
+        answers = self.server.link.ask("cheat", dispatches, 60).values()
         return [a.result if isinstance(a, Received) else a.cause for a in answers]
 
     def offer(self, header, body):
@@ -169,7 +170,7 @@ def test_a_key_serves_only_the_starting_model_that_it_was_made_for():
         cheat = Cheat(grid)
         model, body = cheat.play(1)
         other = GlobalModel.plain({name: array + 1 for name, array in INITIAL.items()})[0]
-        cheat.session.link.terms = replace(cheat.session.terms, start=other.id)
+        cheat.server.link.terms = replace(cheat.server.terms, start=other.id)
         assert cheat.offer(model.header, body) == [m.Reason.MALFORMED] * 3
 
 
@@ -183,7 +184,7 @@ def test_a_key_that_hides_the_model_decrypts_nothing_for_the_server(reveal, clai
     with MemoryGrid(Toy().app, [{"ppfl-allow-loosening": True}] * 3) as grid:
         cheat = Cheat(grid, reveal=reveal)
         model, body = cheat.play(1)
-        link = cheat.session.link
+        link = cheat.server.link
         if claimed != "the same":
             link.terms = replace(
                 link.terms, reveal=m.Reveal.EVERY_ROUND, summing=claimed == "a sum"
@@ -218,8 +219,8 @@ def test_under_final_a_reveal_needs_every_blinders_closure_and_ends_the_key():
         assert isinstance(answer, m.Disclosed)
         assert cheat.ask(m.Close(bytes(32)), peers=blinders) == [m.Reason.CLOSED] * 3
         cheat.play(2)
-    assert cheat.collection.problem
-    assert m.Reason.CLOSED in {failure.cause for failure in cheat.collection.dropped.values()}
+    assert cheat.tally.problem
+    assert m.Reason.CLOSED in {failure.cause for failure in cheat.tally.dropped.values()}
 
 
 class _Saboteur(MemoryGrid):

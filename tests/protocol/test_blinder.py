@@ -25,7 +25,7 @@ class Scene:
             grants.accept(member, secret_id, grant)
             for member, grant in zip(self.members, granted, strict=True)
         ]
-        blinders = (m.Blinder(self.node.identity.public, secret_id),)
+        blinders = (m.BlinderId(self.node.identity.public, secret_id),)
         self.attempt = replace(ATTEMPT, key_id=blinding.key_id(key), blinders=blinders)
 
     def question(self, numbers, weights=(10,) * 5, first=CONDITIONS, **changes):

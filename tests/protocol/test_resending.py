@@ -16,7 +16,7 @@ def admits(tmp_path):
 
     def admit(letters, config=bytes(32), shares_noise=False, **changes):
         """A capital letter is the same blinder with a new secret."""
-        blinders = tuple(m.Blinder(x.lower().encode() * 32, x.encode() * 32) for x in letters)
+        blinders = tuple(m.BlinderId(x.lower().encode() * 32, x.encode() * 32) for x in letters)
         try:
             attempt = replace(ATTEMPT, blinders=blinders, **changes)
             resending.admit(store, attempt, config, shares_noise=shares_noise)

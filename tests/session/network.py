@@ -10,8 +10,10 @@ import numpy as np
 
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import wire
-from flower_ppfl.core.protocol.server.collection import Job, Task
-from flower_ppfl.core.protocol.server.session import Session, Settings
+from flower_ppfl.core.protocol.server.context import Server as ServerContext
+from flower_ppfl.core.protocol.server.context import SessionSettings
+from flower_ppfl.core.protocol.server.phases import Job, Task
+from flower_ppfl.core.protocol.server.session import Session
 from flower_ppfl.core.protocol.server.standing import Failure, Fault, State
 from flower_ppfl.core.protocol.server.training import MemoryStore, Training
 from tests.session.nodes import INITIAL, KEYS, Node
@@ -162,16 +164,21 @@ class Server:
 
     def __post_init__(self):
         self.training = Training.begin(INITIAL, self.store)
-        self.collections = defaultdict(dict)
+        self.tallies = defaultdict(dict)
 
     def play(self, rounds):
         """Play up to that round. Return the final model, as whoever may read it has it."""
-        settings = Settings(
+        settings = SessionSettings(
             *(1, m.Reveal(self.reveal), self.min_cohort, self.cipher, 2048),
             *(self.patience, self.timeout, self.max_change),
             name_of=lambda identity: repr(self.network.names[identity]),
         )
-        session = self.session = Session(settings, self.network, self.training, self.store)
+        # A new session has only what a checkpoint holds.
+        self.training = replace(
+            self.training, pending=self.training.candidate and self.training.pending
+        )
+        self.context = ServerContext(settings, self.network, self.training)
+        session = self.session = Session(self.context)
         first = self.training.newest.round + 1
         try:
             session.enrol(self.min_cohort, will_train=first <= rounds)
@@ -181,23 +188,21 @@ class Server:
                 self._round(number, last=number == rounds)
             session.finish()
         finally:
+            self.tallies["evaluate"] |= {tally.job.round: tally for tally in session.evaluations}
             session.end()
         if self.reveal != "never":
-            return session.read_model()["w"]
+            return self.training.read()["w"]
         kept = [node.folder.model for node in self.network.nodes if node.folder.model]
         return max(kept, key=lambda model: model[0])[1]
 
     def _round(self, number, *, last):
         session = self.session
-        collection = self.collections["train"][number] = session.train(self._job(number))
-        session.unblind(collection)
+        self.tallies["train"][number] = session.play_round(self._job(number))
         session.accept()
-        if self.evaluate and not session.failing:
-            defer = self.evaluate == "deferred" and not last
-            if collection := session.evaluate(self._job(number), defer=defer):
-                self.collections["evaluate"][number] = collection
-                if not defer:
-                    session.unblind(collection)
+        if self.evaluate and not self.training.last_failure:
+            session.evaluate(self._job(number))
+            if self.evaluate == "at once" or last:
+                session.flush()
 
     def _job(self, number):
         self.session.trainers()
@@ -208,24 +213,24 @@ class Server:
 
     @property
     def failed(self):
-        return {v.round: v.problem for v in self.training.verdicts if v.problem}
+        return {r.number: r.problem for r in self.training.decided if r.problem}
 
     @property
     def cohorts(self):
         """The numbers of the nodes in each round that entered the model."""
         return {
-            verdict.round: sorted(self.network.names[c.identity].number for c in verdict.cohort)
-            for verdict in self.training.verdicts
-            if verdict.cohort
+            decided.number: sorted(self.network.names[c.identity].number for c in decided.cohort)
+            for decided in self.training.decided
+            if not decided.problem
         }
 
     @property
     def barred(self):
-        peers = [p for p in self.session.directory.known if p.standing.state is State.BARRED]
+        peers = [p for p in self.context.directory.known if p.standing.state is State.BARRED]
         return sorted(self.network.names[peer.identity].number for peer in peers)
 
     def blinders(self, number):
-        peers = self.collections["train"][number].blinders
+        peers = self.tallies["train"][number].blinders
         return sorted(self.network.names[peer.identity].number for peer in peers)
 
     def models(self):

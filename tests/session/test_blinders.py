@@ -95,4 +95,4 @@ def test_a_node_that_has_been_away_does_not_blind_while_steadier_ones_can():
     events = {2: network.nodes[0].stop, 3: network.nodes[0].start, 4: network.nodes[1].stop}
     server = Server(network, each_round=lambda number: events.get(number, int)()).succeeds(4)
     assert server.blinders(4) == [2, 3, 4]
-    assert {len(peer.holdings.secret_grants) for peer in server.session.directory.ready} == {3}
+    assert {len(peer.holdings.secret_grants) for peer in server.context.directory.ready} == {3}

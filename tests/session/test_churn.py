@@ -47,7 +47,7 @@ def churn(rounds, seed, *, anyone_may_finish=False):
     """Return the share of finished training that entered the model, and the rounds lost."""
 
     def may_finish(node):
-        blinders = {peer.identity for peer in server.session.enrolment.blinders}
+        blinders = {peer.identity for peer in server.context.enrolment.blinders}
         return anyone_may_finish or node.identity in blinders
 
     def each_round(number):

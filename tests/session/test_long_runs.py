@@ -61,7 +61,7 @@ def test_a_deferred_evaluation_shares_the_next_rounds_trip_to_the_blinders():
         *(("unblind-train", number) for number in (1, 2, 3)),
         ("unblind-evaluate", 3),
     ]
-    for collection in server.collections["evaluate"].values():
+    for collection in server.tallies["evaluate"].values():
         assert collection.totals["loss"].value == pytest.approx((5 + 16.5 + 30 + 45.5) / 46)
 
 
@@ -77,11 +77,11 @@ def test_work_is_not_queued_behind_the_evaluation_of_a_node_with_a_large_state(l
 
 def test_a_deferred_evaluation_stands_if_the_server_then_alters_the_model():
     def halve(number):
-        server.session.accept({"w": server.session.read_model()["w"] / 2})
+        server.session.accept({"w": server.training.read()["w"] / 2})
 
     server = Server(Network(3), "every-round", evaluate="deferred", each_round=halve)
     server.play(2)
-    assert all(collection.totals for collection in server.collections["evaluate"].values())
+    assert all(collection.totals for collection in server.tallies["evaluate"].values())
     assert len(asked(server.network, ("train", 2))) == 1
 
 
@@ -294,13 +294,13 @@ def test_only_the_nodes_that_took_part_get_the_last_model():
 @pytest.mark.long
 def test_all_of_4300_nodes_are_enrolled():
     server = Server(Network(4300), sample=5).succeeds(1)
-    assert len(server.session.enrolment.trainers) == 4300
+    assert len(server.context.enrolment.trainers) == 4300
 
 
 @pytest.mark.long
 def test_of_1100_nodes_as_many_train_and_evaluate_as_a_cohort_holds():
     server = Server(Network(1100), evaluate="at once").succeeds(1)
-    evaluation = server.collections["evaluate"][1]
+    evaluation = server.tallies["evaluate"][1]
     assert MAX_NODES - 3 < len(evaluation.uploads) <= MAX_NODES
     assert MAX_NODES - 3 < len(server.cohorts[1]) <= MAX_NODES
     assert "loss" in evaluation.totals

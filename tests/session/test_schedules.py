@@ -51,7 +51,7 @@ class CrashStore(MemoryStore):
     def save(self, training):
         super().save(training)
         self.saved = copy.copy(training)
-        for name in ("key", "groups", "verdicts"):
+        for name in ("key", "groups", "pending", "decided"):
             setattr(self.saved, name, copy.copy(getattr(training, name)))
 
 
@@ -168,10 +168,8 @@ def play(seed):
     except Crash:
         server.training = getattr(server.store, "saved", server.training)
         model, seen["crashed"] = None, 1
-    for peer in server.session.directory.known:
+    for peer in server.context.directory.known:
         assert not peer.standing.failure or peer.standing.failure.cause is not Fault.BAD_MAC
-    collections = [c for phase in server.collections.values() for c in phase.values()]
-    seen["sent again"] += any(len(c.attempts) > 1 for c in collections)
     seen["deferred"] += server.evaluate == "deferred"
     if model is None:
         resume(server, rounds)
@@ -213,7 +211,7 @@ def require_true_results(server):
     if server.training.candidate is None:
         for call in network.calls:
             assert any(np.allclose(call.received, model, atol=1e-2) for model in models.values())
-    for number, evaluation in server.collections["evaluate"].items():
+    for number, evaluation in server.tallies["evaluate"].items():
         if evaluation.totals:
             assert number in models
             losses = [network.names[peer.identity].number + 0.5 for peer in evaluation.uploads]

@@ -53,7 +53,7 @@ def test_max_change_undoes_a_round_that_was_poisoned_by_scale(reveal, evaluate):
     assert "max_change" in server.failed[2]
     assert all(abs(call.received).max() < 30 for call in network.calls)
     assert all(abs(n.folder.model[1]).max() < 30 for n in network.nodes if n.folder.model)
-    assert not getattr(server.collections["evaluate"].get(2), "totals", None)
+    assert not getattr(server.tallies["evaluate"].get(2), "totals", None)
 
 
 @pytest.mark.parametrize("reveal", REVEALS)

@@ -14,7 +14,7 @@ which the nodes decrypt and check when it comes to them as the next global model
 Until a blinder is asked, the server may have the same updates sent again under a new attempt. That
 mends values that did not fit their lanes, a lost blinder, and a member that has to go.
 
-`server.session` plays a run from top to bottom, and `node.responder` is a node's one entry.
+`server.session.Session.play_round` plays a round, and `node.responder` is a node's one entry.
 
 Glossary
 --------

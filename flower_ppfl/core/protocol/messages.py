@@ -116,7 +116,9 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Blinder:
+class BlinderId:
+    """A blinder, for as long as it keeps one master secret."""
+
     identity: NodeKey
     secret_id: Digest
     """Names its master secret, and so changes when that is lost."""
@@ -133,7 +135,7 @@ class Attempt:
     """The global model that the nodes work on."""
     generation: int
     """One more than that model's. Nodes use it to refuse replays."""
-    blinders: Annotated[tuple[Blinder, ...], Size(MAX_BLINDERS)]
+    blinders: Annotated[tuple[BlinderId, ...], Size(MAX_BLINDERS)]
     sizing: Sizing
     deadline: int
     """The Unix time after which blinders answer no question about it."""

@@ -17,14 +17,8 @@ from flower_ppfl.core.ciphers.paillier.keys import PublicKey
 from flower_ppfl.core.ciphers.streams import digest
 from flower_ppfl.core.protocol.messages import Reveal
 from flower_ppfl.core.protocol.models import GlobalModel, empty_model
-from flower_ppfl.core.protocol.server.training import (
-    Contributor,
-    Key,
-    Snapshot,
-    Stage,
-    Training,
-    Verdict,
-)
+from flower_ppfl.core.protocol.server.rounds import Contributor, Round, RoundState
+from flower_ppfl.core.protocol.server.training import Key, Snapshot, Stage, Training
 from flower_ppfl.errors import ConfigError, MalformedError, StorageError
 from flower_ppfl.logs import logger
 
@@ -66,6 +60,7 @@ class CheckpointStore:
         folder = self._folder or self._hold(key.id)
         while self._unwritten:
             self.put(*self._unwritten.popitem())
+        candidate, pending = training.candidate, training.pending
         fields = {
             "app": self._app,
             "stage": key.stage.value,
@@ -73,11 +68,11 @@ class CheckpointStore:
             "made_for": key.made_for,
             "start": training.start.frame.hex(),
             "good": _snapshot_fields(training.good),
-            "candidate": training.candidate and _snapshot_fields(training.candidate),
+            "candidate": candidate and pending and _snapshot_fields(candidate, pending.cohort),
             "groups": [[identity.hex() for identity in group] for group in training.groups],
             "evaluated": training.evaluated.hex(),
             "verdicts": [
-                [v.run_id, v.round, _cohort_fields(v.cohort), v.problem] for v in training.verdicts
+                [r.run_id, r.number, _cohort_fields(r.cohort), r.problem] for r in training.decided
             ],
         }
         fields["checksum"] = _checksum(fields)
@@ -94,9 +89,10 @@ class CheckpointStore:
         try:
             made_for = manifest["made_for"] and Reveal(manifest["made_for"])
             training = Training(
+                store=self,
                 start=GlobalModel(bytes.fromhex(manifest["start"])),
                 good=_snapshot(manifest["good"]),
-                candidate=manifest["candidate"] and _snapshot(manifest["candidate"]),
+                pending=manifest["candidate"] and _unblinded(manifest["candidate"]),
                 key=Key(
                     PublicKey.from_bytes(bytes.fromhex(manifest["key"])),
                     made_for,
@@ -104,10 +100,7 @@ class CheckpointStore:
                 ),
                 groups=[list(map(bytes.fromhex, group)) for group in manifest["groups"]],
                 evaluated=bytes.fromhex(manifest["evaluated"]),
-                verdicts=[
-                    Verdict(run, n, _cohort(cohort), why)
-                    for run, n, cohort, why in manifest["verdicts"]
-                ],
+                decided=[_decided(*row) for row in manifest["verdicts"]],
             )
             models = [model for model in dict.fromkeys(training.models) if model.header]
         except (KeyError, TypeError, ValueError, AttributeError, MalformedError):
@@ -202,8 +195,8 @@ def _app_marker(app: str) -> str:
     return f"{digest('app', app.encode()).hex()[:32]}.app"
 
 
-def _snapshot_fields(snapshot: Snapshot) -> dict[str, Any]:
-    cohort = _cohort_fields(snapshot.cohort)
+def _snapshot_fields(snapshot: Snapshot, members: tuple[Contributor, ...] = ()) -> dict[str, Any]:
+    cohort = _cohort_fields(members)
     return {"round": snapshot.round, "header": snapshot.model.frame.hex(), "cohort": cohort}
 
 
@@ -211,7 +204,20 @@ def _snapshot(fields: dict[str, Any]) -> Snapshot:
     model = GlobalModel(bytes.fromhex(fields["header"]))
     if model.round not in (0, fields["round"]):  # Older manifests have no checksum.
         raise ValueError
-    return Snapshot(int(fields["round"]), model, _cohort(fields["cohort"]))
+    return Snapshot(int(fields["round"]), model)
+
+
+def _unblinded(fields: dict[str, Any]) -> Round:
+    snapshot = _snapshot(fields)
+    if (header := snapshot.model.aggregate) is None:
+        raise ValueError
+    state, cohort = RoundState.UNBLINDED, _cohort(fields["cohort"])
+    return Round(header.origin.run_id, snapshot.round, state, cohort, snapshot.model)
+
+
+def _decided(run_id: int, number: int, cohort: list[list[Any]], problem: str) -> Round:
+    state = RoundState.REJECTED if problem else RoundState.ACCEPTED
+    return Round(run_id, number, state, _cohort(cohort), problem=problem)
 
 
 def _cohort_fields(cohort: tuple[Contributor, ...]) -> list[list[Any]]:

@@ -78,7 +78,7 @@ class Blinder:
     def _authenticate(self, master: bytes | None, question: m.Question) -> list[bytes]:
         """Return each ticket's secret, once all have proved that they were made with it."""
         attempt = question.attempt
-        us = m.Blinder(self.node.identity.public, _secret_id(master or b""))
+        us = m.BlinderId(self.node.identity.public, _secret_id(master or b""))
         if not master or us not in attempt.blinders:
             raise Refused(m.Reason.NO_SECRETS)
         position = attempt.blinders.index(us)

@@ -16,7 +16,7 @@ from flower_ppfl.core.protocol.node.policy import Refused
 
 @dataclass(frozen=True)
 class _Blinders:
-    members: Annotated[tuple[m.Blinder, ...], wire.Size(m.MAX_BLINDERS)]
+    members: Annotated[tuple[m.BlinderId, ...], wire.Size(m.MAX_BLINDERS)]
 
 
 @dataclass(frozen=True)

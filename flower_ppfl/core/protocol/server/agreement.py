@@ -11,13 +11,14 @@ from flower_ppfl.core.protocol import blinding
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.headers import Encoding
 from flower_ppfl.core.protocol.server.peer import Peer
+from flower_ppfl.core.protocol.server.phases import PhaseFailed
 from flower_ppfl.core.protocol.server.standing import Failure, Fault
-from flower_ppfl.errors import ConfigError, PpflError
+from flower_ppfl.errors import ConfigError
 
 T = TypeVar("T")
 
 
-class Dominated(PpflError):
+class Dominated(PhaseFailed):
     """The mean would be little else than one node's update."""
 
 
@@ -62,7 +63,12 @@ def require_mixed_config(peers: Iterable[Peer]) -> None:
         )
 
 
-def require_same_counts(uploads: Mapping[Peer, m.Upload]) -> None:
+def require_same_metrics(uploads: Mapping[Peer, m.Upload], *, summing: bool) -> None:
+    """A secure sum needs every metric from every node. Otherwise only their counts must agree."""
+    if summing:
+        if minority(uploads, lambda u: frozenset((x.name, x.length) for x in u.metrics)):
+            raise PhaseFailed("the nodes' metrics differ in their names or lengths")
+        return
     first: dict[str, tuple[Peer, bool]] = {}
     for peer, upload in uploads.items():
         for metric in upload.metrics:

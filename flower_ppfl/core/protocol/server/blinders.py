@@ -15,6 +15,8 @@ _WRONG_CLOCK_SECONDS = 600
 
 
 class BlinderChoice:
+    """The current blinders, of which the ``required`` ones are never replaced."""
+
     def __init__(self) -> None:
         self.current: list[Peer] = []
         self._started = False

@@ -1,6 +1,8 @@
 """Who is out there: greeting new and restarted nodes, and telling them apart."""
 
-from collections.abc import Callable, Collection, Iterable
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.server.link import Dispatch, Link, Received, Trip
@@ -9,9 +11,11 @@ from flower_ppfl.core.protocol.server.standing import Failure, Fault, State
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.logs import logger
 
+# However long one try took, a lost message or two should not end a run.
+FEWEST_TRIES = 4
 _TWIN_PROBE_SECONDS = 30
 _SHORTEST_PROBE_SECONDS = 10
-_RETRY_SECONDS = 2
+_PAUSE_SECONDS = 1
 
 
 def short_name(identity: bytes) -> str:
@@ -19,6 +23,8 @@ def short_name(identity: bytes) -> str:
 
 
 class Directory:
+    """The nodes that the server knows, by identity and by node id, and the waiting for them."""
+
     def __init__(
         self, link: Link, patience: float, name_of: Callable[[bytes], str], wants_attachments: bool
     ) -> None:
@@ -70,8 +76,8 @@ class Directory:
     def refresh(self, *, needed: bool = False, awaited: Collection[Peer] = ()) -> None:
         """Note who has left, and greet who has come or is due.
 
-        Greeting a silent node holds up the round, so it is tried ever more rarely, unless more
-        nodes are ``needed``, or it is ``awaited``.
+        Greeting a silent node holds up the round, so such a node is tried ever more rarely, unless
+        more nodes are ``needed``, or it is ``awaited``.
         """
         greeted: set[int] = set()
         while due := self._due(needed, awaited) - greeted:
@@ -95,16 +101,57 @@ class Directory:
                 if peer and isinstance(failure := answers[caller], Failure):
                     self._note_unreachable(peer, failure)
 
-    def wait_until(self, done: Callable[[], bool], awaited: Collection[Peer]) -> bool:
-        """Keep greeting these nodes until they are enough, or patience runs out."""
+    def tries(
+        self,
+        count: int = FEWEST_TRIES,
+        *,
+        patient: bool = True,
+        awaited: Collection[Peer] | None = (),
+    ) -> Iterator[int]:
+        """The one way to ask again: yield each try's number, and between tries pause and greet.
+
+        There are ``count`` tries, and if ``patient`` more until patience runs out. The ``awaited``
+        nodes are greeted even if they are backed off. None stands for all nodes.
+        """
         transport = self.link.transport
         deadline = transport.now() + self.patience
-        while not done():
-            if all(peer.ready for peer in awaited) or transport.now() > deadline:
-                return False
-            transport.sleep(_RETRY_SECONDS)
-            self.refresh(awaited=awaited)
-        return True
+        for number in itertools.count(1):
+            yield number
+            if number >= count and not (patient and transport.now() <= deadline):
+                return
+            transport.sleep(_PAUSE_SECONDS)
+            self.refresh(needed=awaited is None, awaited=awaited or ())
+
+    def wait_until(self, done: Callable[[], bool], awaited: Collection[Peer]) -> bool:
+        """Keep greeting these nodes until they are enough, or patience runs out."""
+        for _ in self.tries(1, awaited=awaited):
+            if done() or all(peer.ready for peer in awaited):
+                break
+        return done()
+
+    def insist(
+        self,
+        step: str,
+        dispatches: Mapping[Peer, Dispatch],
+        optional: Collection[Peer] = (),
+        work_seconds: float = 0,
+    ) -> dict[Peer, Received[Any] | Failure]:
+        """Repeat each order unchanged, through lost messages and restarts, until it is answered."""
+        link, waiting = self.link, list(dispatches)
+        answers: dict[Peer, Received[Any] | Failure] = dict.fromkeys(
+            waiting, Failure(Fault.OFFLINE)
+        )
+        for number in self.tries(awaited=waiting):
+            # Short waits come first, so that a message which a restart swallowed costs little.
+            timeout = self.patience * min(1, number / FEWEST_TRIES) + work_seconds
+            answers |= link.ask(step, {p: dispatches[p] for p in waiting if p.ready}, timeout)
+            waiting[:] = [p for p in waiting if p not in optional and _may_yet_answer(answers[p])]
+            if not waiting:
+                break
+        for peer, answer in answers.items():
+            if isinstance(answer, Failure):
+                link.note_failure(peer, step, answer, vital=peer not in optional)
+        return answers
 
     def send_probe(self, peers: Iterable[Peer]) -> Trip:
         return self.link.send("greet", {peer: self._greeting for peer in peers if peer.ready})
@@ -136,7 +183,7 @@ class Directory:
             name = self._name_of(failure.signer)
             # A node that cannot read its folder signs with a throwaway identity.
             if failure.cause is not m.Reason.STORAGE or name != short_name(failure.signer):
-                peer.name = name
+                peer.note_address(peer.node_id, name)
         if failure.cause is Fault.APP_ERROR and not self._by_identity:
             # The app may only lack a handler for our message type. If not, an error will say so.
             peer.standing.failed("greet", failure, self.link.round, vital=True)
@@ -145,7 +192,7 @@ class Directory:
 
     def _admit(self, node_id: int, hello: m.Hello, asked_at: float) -> None:
         identity, before = hello.card.signer, self._by_node_id[node_id]
-        # With a folder on each of two hosts, it may be itself again by now.
+        # A node that alternates between two folders may show its first identity again by now.
         changed = before.standing.failure == Failure(Fault.OTHER_IDENTITY)
         if before.greeting and (changed or before.identity != identity) and self._unsettled(before):
             return
@@ -159,7 +206,7 @@ class Directory:
             if self._by_node_id.get(peer.node_id) is peer:
                 del self._by_node_id[peer.node_id]
         self._by_node_id[node_id] = peer
-        peer.node_id, peer.name = node_id, self._name_of(identity)
+        peer.note_address(node_id, self._name_of(identity))
         peer.note_hello(hello, asked_at, self.link.transport.now())
         peer.standing.greeted()
 
@@ -183,6 +230,12 @@ class Directory:
         notice = Dispatch(m.Greet(wants_attachment=False, folder_is_shared=True))
         self.link.ask("greet", {peer: notice, twin: notice}, self.patience)
         self.link.note_failure(twin, "greet", Failure(Fault.TWIN, f"the other is {peer}"))
+
+
+def _may_yet_answer(answer: Received[Any] | Failure) -> bool:
+    if isinstance(answer, Received) or answer.cause is Fault.OTHER_IDENTITY:
+        return False
+    return isinstance(answer.cause, Fault) or answer.cause is m.Reason.INTERNAL
 
 
 def left_out(peers: Iterable[Peer]) -> dict[Peer, Failure]:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.protocol.server.enrolment import Enrolment
+from flower_ppfl.core.protocol.server.context import Server
 from flower_ppfl.core.protocol.server.link import Dispatch
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.errors import TrainingError
@@ -15,20 +15,20 @@ _LAST_REPLY_SECONDS = 30
 _NAMED = 10
 
 
-def end_session(enrolment: Enrolment, involved: Collection[Peer], *, wait: bool) -> None:
+def end_session(server: Server, involved: Collection[Peer], *, wait: bool) -> None:
     """Have these nodes erase the session's secrets, and list the nodes that kept failing."""
-    directory, link = enrolment.directory, enrolment.link
+    directory, link = server.directory, server.link
     # A greeting would make a node that fails its work look well.
     absent = {p: p.standing.failure for p in directory.known if p.standing.keeps_failing}
     with suppress(TrainingError):
         if wait and not all(peer.ready for peer in involved):
-            directory.refresh()  # It may have restarted under a new id.
+            directory.refresh()  # A missing node may have restarted under a new id.
     peers = [p for p in directory.connected if p in involved or p.holdings.attachments]
     trip = link.send("end", dict.fromkeys(peers, Dispatch(m.End(None))))
     if wait:
         list(link.receive(trip, min(directory.patience, _LAST_REPLY_SECONDS), rolling=True))
     by_failure = defaultdict(list)
-    for peer, failure in (absent | enrolment.left_out).items():
+    for peer, failure in (absent | server.enrolment.left_out).items():
         by_failure[failure].append(str(peer))
     for failure, names in by_failure.items():
         more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""

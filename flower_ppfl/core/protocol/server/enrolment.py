@@ -12,8 +12,6 @@ from flower_ppfl.core.protocol.server.standing import Failure, Fault
 from flower_ppfl.errors import MalformedError, TrainingError
 from flower_ppfl.logs import logger
 
-# However long one try took, a lost message or two should not end a run.
-FEWEST_TRIES = 4
 _PASSING = (Fault.SILENT, Fault.OFFLINE, Fault.GARBLED, Fault.OTHER_IDENTITY, m.Reason.NO_SECRETS)
 
 
@@ -22,6 +20,8 @@ class NoHandler(TrainingError):
 
 
 class Enrolment:
+    """Which nodes blind, and which have the key and the secrets that a round takes."""
+
     def __init__(self, directory: Directory) -> None:
         self.directory, self.link = directory, directory.link
         self._choice = BlinderChoice()
@@ -35,10 +35,8 @@ class Enrolment:
         return self._choice.current
 
     @property
-    def blinder_ids(self) -> tuple[m.Blinder, ...]:
-        return tuple(
-            m.Blinder(p.identity, p.holdings.secret_id or bytes(32)) for p in self.blinders
-        )
+    def blinder_ids(self) -> tuple[m.BlinderId, ...]:
+        return tuple(peer.blinder_id for peer in self.blinders)
 
     @property
     def key_holders(self) -> list[Peer]:
@@ -71,22 +69,19 @@ class Enrolment:
 
         Unless ``blinded``, they need only the key.
         """
-        directory, transport = self.directory, self.link.transport
+        directory, problem = self.directory, ""
         directory.refresh()
-        deadline, tries, reported = transport.now() + directory.patience, 0, None
-        while problem := self._try_to_prepare(needed, keep, blinded):
-            tries += 1
-            if self._is_hopeless(needed, tries) or (
-                transport.now() > deadline and tries >= FEWEST_TRIES
-            ):
-                raise self._error(problem)
+        for tries in directory.tries(awaited=None):
+            reported, problem = problem, self._try_to_prepare(needed, keep, blinded) or ""
+            if not problem:
+                if blinded:
+                    self._choice.start()
+                return
+            if self._is_hopeless(needed, tries):
+                break
             if problem != reported and directory.ready:
                 logger.info("Waiting for nodes, for up to %d s. %s", directory.patience, problem)
-            reported = problem
-            transport.sleep(1)
-            directory.refresh(needed=True)
-        if blinded:
-            self._choice.start()
+        raise self._error(problem)
 
     @property
     def _candidates(self) -> list[Peer]:
@@ -118,12 +113,11 @@ class Enrolment:
         return self._too_few(present, needed)
 
     def _forget_former_blinders(self) -> None:
-        """Or else every node would in time have a grant from every other."""
+        """Drop their grants, or in time the server would hold one for each pair of nodes."""
         if self._answered != set(self.blinders):
             current = self.blinder_ids
             for peer in self.directory.known:
-                grants = peer.holdings.secret_grants
-                peer.holdings.secret_grants = {b: grants[b] for b in current if b in grants}
+                peer.holdings.keep_secrets_of(current)
 
     def _fetch_grants(self, blinders: list[Peer]) -> bool:
         """Make one trip for the grants that are missing. Return whether there was any to make."""
@@ -133,7 +127,7 @@ class Enrolment:
         keyless = [] if self._key_closed else [peer for peer in candidates if not peer.has_key]
         wanted: dict[Peer, tuple[list[Peer], list[Peer]]] = {}
         for peer in dict.fromkeys([sharer, *blinders]):
-            ours = m.Blinder(peer.identity, peer.holdings.secret_id or bytes(32))
+            ours = peer.blinder_id
             lacking = [node for node in candidates if ours not in node.holdings.secret_grants]
             key_for = keyless[: m.MAX_ENROLLED_AT_ONCE] if peer is sharer else []
             secrets_for = lacking[: m.MAX_ENROLLED_AT_ONCE] if peer in blinders else []
@@ -156,7 +150,7 @@ class Enrolment:
         }
         for peer, answer in self.link.ask("enrol", dispatches, self.directory.patience).items():
             failure = (
-                self._file(peer, answer.result, *wanted[peer])
+                self._take_grants(peer, answer.result, *wanted[peer])
                 if isinstance(answer, Received)
                 else answer
             )
@@ -168,7 +162,7 @@ class Enrolment:
                 self.link.note_failure(peer, "enrol", failure, vital=True)
         return bool(wanted)
 
-    def _file(
+    def _take_grants(
         self, issuer: Peer, grants: m.Enrolled, key_for: list[Peer], secrets_for: list[Peer]
     ) -> Failure | None:
         if (len(grants.key_grants), len(grants.secret_grants)) != (len(key_for), len(secrets_for)):
@@ -180,7 +174,7 @@ class Enrolment:
             *zip(secrets_for, grants.secret_grants, strict=True),
         ]
         strangers = {node for node, grant in issued if grant is None}
-        # Otherwise one node with a roster of its own would shut out everyone else.
+        # A lone roster that lacks most nodes is that node's fault, and must not shut them out.
         with_roster = sum(peer.hello.has_roster for peer in self._candidates)
         if (
             with_roster == 1
@@ -193,15 +187,16 @@ class Enrolment:
                 self.link.public_key = PublicKey.from_bytes(grants.public_key or b"")
             except MalformedError as error:
                 return Failure(Fault.GARBLED, str(error))
-            issuer.holdings.key = True
+            issuer.holdings.note_key()
         for node in strangers:
             self.link.note_failure(node, "enrol", Failure(Fault.STRANGER, f"that of {issuer}"))
         for node, grant in zip(key_for, grants.key_grants, strict=True):
-            node.holdings.key_grant = grant
-        issuer.holdings.secret_id = grants.secret_id or issuer.holdings.secret_id
+            if grant:
+                node.holdings.note_key(grant)
+        issuer.holdings.note_secret_id(grants.secret_id)
         for node, grant in zip(secrets_for, grants.secret_grants, strict=True):
             if grant and grants.secret_id:
-                node.holdings.secret_grants[m.Blinder(issuer.identity, grants.secret_id)] = grant
+                node.holdings.note_secret(issuer.blinder_id, grant)
         return None
 
     def _is_hopeless(self, needed: int, tries: int) -> bool:

@@ -15,7 +15,7 @@ from flower_ppfl.errors import MalformedError
 
 
 @dataclass(repr=False)
-class Sum:
+class CohortSum:
     """The running sum of the uploads that have one encoding."""
 
     encoding: Encoding
@@ -25,6 +25,8 @@ class Sum:
 
 @dataclass(repr=False)
 class Intake:
+    """The replies to one attempt."""
+
     attempt: m.Attempt
     key: PublicKey
     lanes: Lanes
@@ -34,7 +36,7 @@ class Intake:
     uploads: dict[Peer, m.Upload] = field(default_factory=dict)
     overflows: dict[Peer, m.Overflow] = field(default_factory=dict)
     weights: dict[Peer, float] = field(default_factory=dict)
-    _sums: dict[bytes, Sum] = field(default_factory=dict)
+    _sums: dict[bytes, CohortSum] = field(default_factory=dict)
 
     @property
     def present(self) -> list[Peer]:
@@ -45,7 +47,7 @@ class Intake:
     def encodings(self) -> dict[Peer, Encoding]:
         return {p: self._sums[u.encoding or b""].encoding for p, u in self.uploads.items()}
 
-    def take_sum(self) -> Sum:
+    def take_sum(self) -> CohortSum:
         """Hand over the cohort's sum, which is as large as the model."""
         sums, self._sums = self._sums, {}
         return sums[next(iter(self.uploads.values())).encoding or b""]
@@ -86,13 +88,14 @@ class Intake:
             if stated != (total.encoding.id, total.cipher.blinded_count):
                 raise MalformedError("its ticket is for another encoding")
             total.running.add(body)
-        self.uploads[peer], peer.large_state = upload, upload.large_state
+        self.uploads[peer] = upload
+        peer.note_upload(upload)
 
-    def _sum_for(self, frame: bytes, size: int) -> Sum:
+    def _sum_for(self, frame: bytes, size: int) -> CohortSum:
         if frame not in self._sums:
             encoding = wire.decode(Encoding, frame)
             name = choose_cipher(self.attempt.terms.cipher, encoding.layout.size)
             if (cipher := make_cipher(name, encoding.words, self.key)).size != size:
                 raise MalformedError("its upload does not have the size that it states")
-            self._sums[frame] = Sum(encoding, cipher, cipher.start_sum())
+            self._sums[frame] = CohortSum(encoding, cipher, cipher.start_sum())
         return self._sums[frame]

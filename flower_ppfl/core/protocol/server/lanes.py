@@ -15,7 +15,7 @@ _WIDENED_IN_A_ROW, _WIDE_ROUNDS = 2, 8
 
 @dataclass
 class Lanes:
-    """Those of one phase."""
+    """The width and the layout that one phase asks for."""
 
     width: Width
     start: Layout

@@ -16,7 +16,7 @@ from flower_ppfl.core.protocol.server.standing import Failure, Fault, State
 from flower_ppfl.errors import MalformedError, VerificationError
 from flower_ppfl.logs import logger
 
-R = TypeVar("R")
+R = TypeVar("R", covariant=True)
 
 _RESULTS: dict[type, Any] = {
     m.Greet: m.Hello,
@@ -54,6 +54,8 @@ class Transport(Protocol):
 
 @dataclass(frozen=True, repr=False)
 class Dispatch:
+    """An order, and what travels with it."""
+
     order: m.Order
     bodies: m.Bodies = field(default_factory=dict)
     carrier: object = None
@@ -62,6 +64,8 @@ class Dispatch:
 
 @dataclass(frozen=True, repr=False)
 class Received(Generic[R]):
+    """An authentic result, of the kind that was asked for."""
+
     result: R
     bodies: m.Bodies
 
@@ -87,6 +91,8 @@ class _Asked:
 
 @dataclass
 class Trip:
+    """Requests that have been sent."""
+
     step: str
     started: float
     asked: dict[int, _Asked]
@@ -96,10 +102,13 @@ class Trip:
 
 @dataclass
 class Link:
+    """Sends orders under one session's terms, and checks what comes back."""
+
     transport: Transport
     terms: m.Terms
     public_key: PublicKey | None
     round: int = 0
+    """The one being played. Back-offs are counted in rounds."""
     steps: list[Step] = field(default_factory=list)
 
     @property
@@ -146,12 +155,9 @@ class Link:
             received += reply.size if isinstance(reply, m.Packet) else 0
             answer = _read(asked, reply) if isinstance(reply, m.Packet) else reply
             if isinstance(answer, Received):
-                holdings = asked.peer.holdings
-                holdings.attachments = [
-                    a for a in holdings.attachments if a not in asked.attachments
-                ]
+                asked.peer.holdings.note_received(asked.attachments)
                 if asked.granted:
-                    holdings.key, holdings.key_grant = True, None
+                    asked.peer.holdings.note_key()
             yield asked.peer, answer
             del answer, reply  # An upload is large, and the next may be long in coming.
         self.steps.append(

@@ -7,7 +7,7 @@ question costs a trip, so it is made only where there is a reason to doubt.
 from collections.abc import Collection, Sequence
 
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.protocol.server.enrolment import Enrolment
+from flower_ppfl.core.protocol.server.context import Server
 from flower_ppfl.core.protocol.server.link import Trip
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.standing import Fault
@@ -17,17 +17,19 @@ _STALE_SECONDS = 60
 
 
 class Liveness:
-    def __init__(self, enrolment: Enrolment, attempt: m.Attempt, workers: Collection[Peer]) -> None:
+    """What the server has heard from the blinders of one attempt."""
+
+    def __init__(self, server: Server, attempt: m.Attempt, workers: Collection[Peer]) -> None:
         """Probe the blinders that have no work, while the others train."""
-        self._enrolment, self._directory = enrolment, enrolment.directory
-        self._transport, self._attempt = enrolment.link.transport, attempt
-        self.blinders = list(enrolment.blinders)
+        self._enrolment, self._directory = server.enrolment, server.directory
+        self._transport, self._attempt = server.transport, attempt
+        self.blinders = list(server.enrolment.blinders)
         idle = [peer for peer in self.blinders if peer not in workers]
         self._probe = self._directory.send_probe(idle)
         self._heard = dict.fromkeys(idle, self._probe.started)
 
     @property
-    def live(self) -> dict[Peer, m.Blinder]:
+    def live(self) -> dict[Peer, m.BlinderId]:
         """Those that can answer, as far as we know."""
         now, attempt = self._transport.now(), self._attempt
         return {
@@ -52,7 +54,7 @@ class Liveness:
         doubtful = [p for p in self.blinders if doubt_all or self._heard.get(p, 0) < recently]
         self._receive(directory.send_probe(doubtful))
         if not all(peer.ready for peer in self.blinders):
-            directory.refresh()  # It may have restarted under a new id.
+            directory.refresh()  # A missing blinder may have restarted under a new id.
         if len(self.live) < len(self.blinders):
             # This replaces those that can be replaced, and waits for the others.
             self._enrolment.prepare(self._attempt.terms.min_cohort, keep=self.live)

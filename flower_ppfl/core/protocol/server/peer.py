@@ -1,5 +1,6 @@
 """What the server knows of a node."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from flower_ppfl.core.protocol import messages as m
@@ -14,10 +15,32 @@ class Holdings:
     key_grant: m.Signed | None = None
     secret_id: bytes | None = None
     """That of its own master secret, if it is a blinder."""
-    secret_grants: dict[m.Blinder, m.Signed] = field(default_factory=dict)
+    secret_grants: dict[m.BlinderId, m.Signed] = field(default_factory=dict)
     start: bool = False
     model_id: bytes = b""
     attachments: list[bytes] = field(default_factory=list)
+
+    def note_models(self, model_id: bytes, *, start: bool) -> None:
+        self.start, self.model_id = self.start or start, model_id
+
+    def note_key(self, grant: m.Signed | None = None) -> None:
+        """Hear that the node has the key, or of a grant that will bring it."""
+        self.key, self.key_grant = grant is None, grant
+
+    def note_secret_id(self, secret_id: bytes | None) -> None:
+        self.secret_id = secret_id or self.secret_id
+
+    def note_secret(self, blinder: m.BlinderId, grant: m.Signed) -> None:
+        self.secret_grants[blinder] = grant
+
+    def keep_secrets_of(self, blinders: Iterable[m.BlinderId]) -> None:
+        self.secret_grants = {b: self.secret_grants[b] for b in blinders if b in self.secret_grants}
+
+    def attach(self, attachment: bytes) -> None:
+        self.attachments.append(attachment)
+
+    def note_received(self, attachments: Collection[bytes]) -> None:
+        self.attachments = [a for a in self.attachments if a not in attachments]
 
     def forget_models(self) -> None:
         self.start, self.model_id = False, b""
@@ -25,7 +48,7 @@ class Holdings:
 
 @dataclass(eq=False, repr=False)
 class Peer:
-    """It outlasts the node id, which a restart may change."""
+    """A node, by its identity: a restart may change its node id. Only its methods change it."""
 
     node_id: int
     standing: Standing = field(default_factory=Standing)
@@ -36,6 +59,8 @@ class Peer:
     """How far its clock is ahead of ours, at most."""
     weight: float | None = None
     """The last one that it trained with."""
+    took_part: bool = False
+    """Whether it has been sent work."""
     large_state: bool = False
     """Whether its app keeps so much that Flower may lose it when messages queue up."""
 
@@ -58,6 +83,22 @@ class Peer:
 
     def __repr__(self) -> str:
         return f"{self.name} (node {self.node_id})" if self.name else f"node {self.node_id}"
+
+    @property
+    def blinder_id(self) -> m.BlinderId:
+        return m.BlinderId(self.identity, self.holdings.secret_id or bytes(32))
+
+    def note_address(self, node_id: int, name: str) -> None:
+        self.node_id, self.name = node_id, name
+
+    def note_work(self) -> None:
+        self.took_part = True
+
+    def note_weight(self, weight: float) -> None:
+        self.weight = weight
+
+    def note_upload(self, upload: m.Upload) -> None:
+        self.large_state = upload.large_state
 
     def note_hello(self, hello: m.Hello, asked_at: float, answered_by: float) -> None:
         if self.greeting and self.greeting.card != hello.card:

@@ -1,394 +1,305 @@
-"""A session from top to bottom. It holds every rule on what the server may read.
-
-A round is `train`, `unblind` and perhaps `evaluate` and `unblind` again. `finish` ends a run that
-went well, and `end` any run. What became of each round is in ``training.verdicts``.
-"""
-
-import os
-from collections.abc import Callable
-from dataclasses import dataclass
+"""A session from top to bottom. It holds every rule on what the server may read."""
 
 from flower_ppfl.core.ciphers.cipher import choose_cipher, describe_cipher
 from flower_ppfl.core.ciphers.sizing import MAX_NODES
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.protocol import metrics
-from flower_ppfl.core.protocol.headers import Input
-from flower_ppfl.core.protocol.models import GlobalModel, distance, unpack_arrays
+from flower_ppfl.core.protocol.models import GlobalModel, distance
 from flower_ppfl.core.protocol.outcome import Arrays
-from flower_ppfl.core.protocol.server import agreement, groups, unblinding
-from flower_ppfl.core.protocol.server.collection import Collection, Job, PhaseFailed
-from flower_ppfl.core.protocol.server.delivery import Models
-from flower_ppfl.core.protocol.server.directory import Directory, short_name
+from flower_ppfl.core.protocol.server import groups, key_holders, unblinding, verdicts
+from flower_ppfl.core.protocol.server.collector import Collector
+from flower_ppfl.core.protocol.server.context import Server
 from flower_ppfl.core.protocol.server.ending import end_session
-from flower_ppfl.core.protocol.server.enrolment import Enrolment
 from flower_ppfl.core.protocol.server.lanes import FirstWidth
-from flower_ppfl.core.protocol.server.link import Link, Transport
 from flower_ppfl.core.protocol.server.peer import Peer
-from flower_ppfl.core.protocol.server.revealing import KeyHolders
+from flower_ppfl.core.protocol.server.phases import Job, PhaseFailed, Spoiled, Tally
+from flower_ppfl.core.protocol.server.rounds import Round
 from flower_ppfl.core.protocol.server.standing import Fault
-from flower_ppfl.core.protocol.server.training import (
-    Key,
-    Snapshot,
-    Stage,
-    Training,
-    TrainingStore,
-    Verdict,
-)
-from flower_ppfl.core.protocol.server.unblinding import WITNESSES, Spoiled, Unblinding
-from flower_ppfl.core.protocol.server.verdicts import Verdicts
+from flower_ppfl.core.protocol.server.training import Key, Stage
+from flower_ppfl.core.protocol.server.unblinding import Unblinding
 from flower_ppfl.errors import ConfigError, TrainingError
 from flower_ppfl.logs import logger
 
 
-@dataclass(frozen=True)
-class Settings:
-    run_id: int
-    reveal: m.Reveal
-    min_cohort: int
-    cipher: str
-    key_bits: int
-    patience: float
-    timeout: float
-    max_change: float | None = None
-    summing: bool = False
-    wants_attachments: bool = False
-    name_of: Callable[[bytes], str] = short_name
-
-
 class Session:
-    def __init__(
-        self, settings: Settings, transport: Transport, training: Training, store: TrainingStore
-    ) -> None:
-        self.training, self._store, key = training, store, training.key
-        self.terms = m.Terms(
-            session=os.urandom(16),
-            run_id=settings.run_id,
-            summing=settings.summing,
-            reveal=settings.reveal,
-            min_cohort=settings.min_cohort,
-            cipher=settings.cipher,
-            key_bits=key.public.bits if key else settings.key_bits,
-            start=training.start.id,
-            max_change=settings.max_change,
-        )
-        self.hidden = settings.reveal is not m.Reveal.EVERY_ROUND
-        self.link = Link(transport, self.terms, key.public if key else None)
-        self.directory = Directory(
-            self.link, settings.patience, settings.name_of, settings.wants_attachments
-        )
-        self.enrolment = Enrolment(self.directory)
-        self._models = Models(training, store, self.hidden)
-        self._holders = KeyHolders(self.enrolment, self._models, settings.timeout)
-        self._verdicts = Verdicts(self._holders)
+    """The steps of one run, in the order in which its loop calls them.
+
+    After `enrol`, each round is `play_round` and perhaps `evaluate`. `finish` follows a run that
+    went well, and `end` any run. The rounds' verdicts gather in ``training.decided``.
+    """
+
+    def __init__(self, server: Server) -> None:
+        self.server, self.training = server, server.training
+        self.evaluations: list[Tally] = []
+        """Those that are done. The caller takes them from here."""
+        self._queued: Collector | None = None
+        """An evaluation that has been sent, and that the next round or `flush` completes."""
         self._first_width = FirstWidth()
-        self._deferred: Collection | None = None
-        self._unaccepted: tuple[Collection, tuple[Input, ...]] | None = None
-        """A round whose mean the server has read, and that mean's inputs."""
-        self._revealed: Arrays | None = None
-        self._took_part: set[Peer] = set()
         self._ended: set[Peer] = set()
 
     # Before a round.
 
     def enrol(self, needed: int, *, will_train: bool = True) -> None:
         """Bring the nodes in, so that whatever cannot work is refused before any training."""
-        training = self.training
-        self.enrolment.prepare(max(needed, self.terms.min_cohort) if will_train else 1)
-        assert self.link.public_key is not None
-        training.key = key = training.key or Key(self.link.public_key, self.terms.reveal)
+        server, training = self.server, self.training
+        server.enrolment.prepare(max(needed, server.terms.min_cohort) if will_train else 1)
+        assert server.link.public_key is not None
+        training.key = key = training.key or Key(server.link.public_key, server.terms.reveal)
         if will_train:
-            if key.stage is Stage.CLOSED or any(p.hello.key_closed for p in self.directory.ready):
+            if key.stage is Stage.CLOSED or any(p.hello.key_closed for p in server.directory.ready):
                 raise TrainingError(
                     f"This training cannot go on: {m.Reason.CLOSED.value}. Drop resume, and start "
                     "a new one from the revealed model."
                 )
             key.stage = Stage.OPEN
-        self._store.save(training)
+        training.save()
         self._log_start(key)
-        if not self.hidden and training.newest.model.aggregate:  # The run has loosened `reveal`.
-            self._verdicts.verify()
-            if (good := training.good).model.aggregate:
-                self._verdicts.settle(
-                    self._plain(self._disclosed(good.model), good.round, good.model.inputs)
-                )
+        if not server.hidden and training.newest.model.aggregate:  # The run has loosened `reveal`.
+            verdicts.verify(server)
+            if training.good.model.aggregate:
+                training.replace_good(self._disclose(training.good.model))
 
     def trainers(self, needed: int = 0) -> list[Peer]:
         """Return the nodes that can work, once there are enough."""
-        self.enrolment.prepare(max(needed, self.terms.min_cohort))
-        return self.enrolment.trainers
+        self.server.enrolment.prepare(max(needed, self.server.terms.min_cohort))
+        return self.server.enrolment.trainers
 
     def sample(self, count: int, *, in_groups: bool) -> list[Peer]:
         """Draw at least so many of the nodes that can work, as far as a cohort holds them."""
-        trainers = {peer.identity: peer for peer in self.enrolment.trainers}
+        trainers = {peer.identity: peer for peer in self.server.enrolment.trainers}
         if in_groups:
-            drawn = groups.draw(self.training.groups, list(trainers), count, self.terms.min_cohort)
+            size = self.server.terms.min_cohort
+            drawn = groups.draw(self.training.groups, list(trainers), count, size)
         else:
             drawn = groups.shuffled(list(trainers))[:count]
         return [trainers[node] for node in drawn[:MAX_NODES]]
 
     # A round.
 
-    def train(self, job: Job) -> Collection:
-        """Collect a cohort's updates. The caller may set a problem before it is unblinded."""
-        self.accept()
-        self.link.round, evaluation = job.round, self._deferred
-        if evaluation and not self.directory.messages_may_queue:
-            self._verdicts.judge(evaluation)
-        collection = self._send(job, m.Phase.TRAIN)
-        if evaluation and not self._verdicts.judge(evaluation):
-            collection.wait(retry=False)
-            collection = self._send(collection.readdressed, m.Phase.TRAIN)
-        if not self._verdicts.judge(collection):
-            collection = self._send(collection.readdressed, m.Phase.TRAIN)
-            self._verdicts.judge(collection)
-        # Training comes last, so that its blinders are checked just before they are asked.
-        if evaluation:
-            evaluation.complete()
-        collection.complete()
-        self._first_width.note(job.round, collection.lanes.width)
-        return collection
+    def play_round(self, job: Job) -> Tally:
+        """Play one round of training, and complete a queued evaluation on the way.
 
-    def evaluate(self, job: Job, *, defer: bool = False) -> Collection | None:
-        """Collect the newest model's metrics, unless the round failed or it has been evaluated.
-
-        A deferred evaluation is only sent. It is done once the next round is unblinded.
+        The round ends unblinded or rejected. Nodes judge a hidden aggregate when they next get it
+        as the global model, and the strategy judges a mean that it can read, through `accept`.
         """
+        server, training, queued = self.server, self.training, self._queued
+        if training.revealed is not None:
+            raise TrainingError(f"No more rounds can follow, as {m.Reason.CLOSED.value}.")
         self.accept()
-        self.flush()
-        if self.failing or self.training.evaluated == self.training.newest.model.id:
-            return None
-        collection = self._send(job, m.Phase.EVALUATE)
-        if defer:
-            self._deferred = collection
-        else:
-            self._verdicts.judge(collection)
-            collection.complete()
-        return collection
+        server.link.round, current = job.round, Round(server.terms.run_id, job.round)
 
-    def sum(self, job: Job) -> Collection:
-        """Return the sum over every node of the job, or raise."""
-        collection = self._send(job, m.Phase.SUM)
-        collection.wait()
-        collection.complete()
-        if not collection.problem:
-            kinds = {
-                frozenset((x.name, x.length) for x in u.metrics)
-                for u in collection.uploads.values()
-            }
-            if len(kinds) > 1:
-                collection.problem = "the nodes' metrics differ in their names or lengths"
-        self.unblind(collection)
-        if collection.problem:
-            raise TrainingError(f"There is no sum, because {collection.explanation}.")
-        return collection
+        # 1. Send the newest model, and add up the uploads as they come.
+        if queued and not server.directory.messages_may_queue:
+            queued.wait()
+        collector = self._send(job, m.Phase.TRAIN)
+        if queued:
+            queued.wait()
+        collector.wait()
 
-    def unblind(self, collection: Collection) -> None:
-        """Have a phase unblinded, and with it any deferred evaluation."""
-        collections = list(dict.fromkeys([collection, self._deferred or collection]))
-        self._deferred = None
-        phases = [self._question(c) for c in collections if c.uploads and not c.problem]
-        if phases:
-            self._store.save(self.training)  # What has been asked must outlast a crash.
-            unblinding.ask(phases, phases[0].decryptors()[:WITNESSES])
-        for c in collections:
-            c.done = True
-        spoiled = None
-        for phase in reversed(phases):
-            try:
-                self._conclude(phase)
-            except PhaseFailed as failure:
-                phase.collection.problem, phase.collection.totals = str(failure), {}
-                spoiled = failure.reason if isinstance(failure, Spoiled) else spoiled
-        for c in collections:
-            if c.problem and c.phase is m.Phase.EVALUATE:
-                logger.warning(
-                    "Round %d has no federated evaluation, as %s.", c.job.round, c.explanation
-                )
-        if collection.phase is not m.Phase.TRAIN:
-            return
-        run_id, number = self.terms.run_id, collection.job.round
-        if spoiled:
-            self._verdicts.spoiled(run_id, number, collection.contributors, spoiled)
-        elif collection.problem:
-            self._verdicts.fail(Verdict(run_id, number, problem=collection.explanation))
+        # 2. The replies held the nodes' verdict on that model. If it fell, use the one before.
+        if training.was_rejected(collector.model):
+            collector = self._send(collector.readdressed, m.Phase.TRAIN)
+            collector.wait()
 
-    def flush(self) -> None:
-        """Finish a deferred evaluation without waiting for another round."""
-        if evaluation := self._deferred:
-            self._verdicts.judge(evaluation)
-            evaluation.complete()
-            self.unblind(evaluation)
+        # 3. Have updates sent again until the cohort can be unblinded. Training comes last, so
+        # that its blinders are checked just before they are asked.
+        evaluation = self._complete_evaluation()
+        try:
+            collector.complete()
+            self._first_width.note(job.round, collector.lanes.width)
+
+            # 4. Ask the blinders, for both phases in one trip, and take their factors off the sum.
+            update = Unblinding(server, collector)
+            unblinding.ask(server, [update, evaluation] if evaluation else [update])
+            tally = collector.tally(update.totals())
+            model, mean = self._open(update)
+        except PhaseFailed as failure:
+            self._conclude_evaluation(evaluation)
+            tally = collector.tally(problem=failure)
+            spoilers = tally.contributors if isinstance(failure, Spoiled) else ()
+            verdicts.reject(server, current, tally.problem, spoilers)
+            return tally
+
+        # 5. The aggregate is the next global model, unless its verdict goes against it.
+        current.unblind(tally.contributors, model, mean)
+        training.propose(current)
+        self._conclude_evaluation(evaluation)
+        return tally
 
     def accept(self, arrays: Arrays | None = None) -> None:
         """Where the server reads the mean, make that the global model, or else ``arrays``."""
-        unaccepted, self._unaccepted = self._unaccepted, None
-        if unaccepted:
-            collection, inputs = unaccepted
-            arrays, collection.mean = collection.mean if arrays is None else arrays, None
-            assert arrays is not None
-            verdict = Verdict(self.terms.run_id, collection.job.round, collection.contributors)
-            self._verdicts.settle(self._plain(arrays, verdict.round, inputs), verdict)
+        training = self.training
+        if training.mean is not None:
+            training.accept(arrays)
         elif arrays is not None:
-            newest = self.training.newest
-            if newest.model.aggregate:
+            if training.newest.model.aggregate:
                 raise ConfigError(
                     "The strategy sends a model of its own, but nodes take none once they have an "
                     'encrypted one. Send the model as it was given, or pass reveal="every-round".'
                 )
-            self._verdicts.settle(self._plain(arrays, newest.round, newest.model.inputs))
+            training.replace_good(arrays)
 
-    @property
-    def awaits_acceptance(self) -> bool:
-        return self._unaccepted is not None
+    def decline(self, problem: str) -> Round | None:
+        """Reject the round just played and return it, unless nodes have been sent its model."""
+        pending = self.training.pending
+        if not pending or self._queued or pending.number != self.server.link.round:
+            return None
+        verdicts.reject(self.server, pending, problem)
+        return pending
 
-    def decline(self, problem: str) -> bool:
-        """Drop the newest round's result, unless nodes have accepted it. Return whether we did."""
-        candidate, unaccepted, self._unaccepted = self.training.candidate, self._unaccepted, None
-        if not unaccepted and (
-            self._deferred or not candidate or candidate.round != self.link.round
-        ):
+    def evaluate(self, job: Job) -> bool:
+        """Send the newest model for evaluation, unless the round failed or that has been done."""
+        self.accept()
+        self.flush()
+        training = self.training
+        if training.last_failure or training.evaluated == training.newest.model.id:
             return False
-        self.training.candidate = None
-        self._verdicts.fail(Verdict(self.terms.run_id, self.link.round, problem=problem))
+        self._queued = self._send(job, m.Phase.EVALUATE)
         return True
 
-    @property
-    def failing(self) -> bool:
-        """Whether the last round that was played has failed."""
-        return not self._unaccepted and self._verdicts.last_failure is not None
+    def flush(self) -> None:
+        """Complete a queued evaluation without waiting for another round."""
+        if self._queued:
+            self._queued.wait()
+            self._conclude_evaluation(self._complete_evaluation())
 
-    def save(self) -> None:
-        self._store.save(self.training)
+    def sum(self, job: Job) -> tuple[Arrays, Tally]:
+        """Return the sum over every node of the job, or raise."""
+        collector = self._send(job, m.Phase.SUM)
+        collector.wait()
+        try:
+            collector.complete()
+            summands = Unblinding(self.server, collector)
+            unblinding.ask(self.server, [summands])
+            tally = collector.tally(summands.totals())
+            return self._open(summands)[1] or {}, tally
+        except PhaseFailed as failure:
+            problem = collector.tally(problem=failure).problem
+            raise TrainingError(f"There is no sum, because {problem}.") from None
 
     def attach(self, identity: bytes, attachment: bytes) -> None:
         """Send these bytes to a node with its next request."""
-        if peer := self.directory.find(identity):
-            peer.holdings.attachments.append(attachment)
-
-    # What the server reads.
-
-    def read_model(self) -> Arrays | None:
-        """Return the newest model if it is in the clear."""
-        model = self.training.newest.model
-        return (
-            self._revealed
-            if model.aggregate
-            else unpack_arrays(model.layout, self._store.body(model))
-        )
-
-    def reveal(self) -> Arrays:
-        """Close the key over the newest model, and read it. No training can follow."""
-        assert self.terms.reveal is m.Reveal.FINAL
-        assert self.training.key is not None
-        self.flush()
-        self._verdicts.require_success()
-        if (arrays := self.read_model()) is None:
-            self._verdicts.verify()
-            self._verdicts.require_success()
-            closures = self._holders.close(self.training.good.model)
-            arrays = self._revealed = self._disclosed(self.training.good.model, closures)
-        return arrays
+        if peer := self.server.directory.find(identity):
+            peer.holdings.attach(attachment)
 
     # The end.
 
+    def reveal(self) -> Arrays:
+        """Close the key over the newest model, and read it. No training can follow."""
+        server, training = self.server, self.training
+        assert server.terms.reveal is m.Reveal.FINAL
+        self.flush()
+        self._require_success()
+        if (arrays := training.read()) is None:
+            verdicts.verify(server)
+            self._require_success()
+            closures = key_holders.close(server, training.good.model)
+            arrays = training.revealed = self._disclose(training.good.model, closures)
+        return arrays
+
     def finish(self) -> None:
         """Have the nodes keep the last model, and reveal it if ``reveal`` says so."""
+        training = self.training
         self.accept()
         self.flush()
-        self._verdicts.require_success()
-        training = self.training
+        self._require_success()
         if training.newest.round:
-            if self.terms.reveal is m.Reveal.FINAL:
+            if self.server.terms.reveal is m.Reveal.FINAL:
                 self.reveal()
             self._hand_over()
-            self._verdicts.require_success()
+            self._require_success()
         if training.key:
-            training.key.stage = Stage.FINISHED if self._revealed is None else Stage.CLOSED
+            training.key.stage = Stage.FINISHED if training.revealed is None else Stage.CLOSED
 
     def end(self, *, wait: bool = True) -> None:
         """Have every node that worked or blinded erase the session's secrets."""
-        involved = (self._took_part | self.enrolment.issuers) - self._ended
-        end_session(self.enrolment, involved, wait=wait)
+        involved = {peer for peer in self.server.directory.known if peer.took_part}
+        end_session(
+            self.server, (involved | self.server.enrolment.issuers) - self._ended, wait=wait
+        )
 
     # The steps of the above.
 
     def _log_start(self, key: Key) -> None:
-        enrolment = self.enrolment
-        what = "A sum" if self.terms.summing else f"Training {key.id}"
+        enrolment, terms = self.server.enrolment, self.server.terms
+        what = "A sum" if terms.summing else f"Training {key.id}"
         blinders = ", ".join(map(str, enrolment.blinders))
         logger.info("%s: %d nodes, blinded by %s.", what, len(enrolment.trainers), blinders)
         for peer, failure in enrolment.left_out.items():
             if failure.cause is Fault.PINS:
                 logger.warning("Leaving out %s for now: %s.", peer, failure)
         if size := self.training.newest.model.layout.size:
-            cipher = choose_cipher(self.terms.cipher, size)
+            cipher = choose_cipher(terms.cipher, size)
             logger.info("Cipher: %s", describe_cipher(cipher, size, key.public))
 
-    def _send(self, job: Job, phase: m.Phase) -> Collection:
-        if phase is m.Phase.TRAIN and self._revealed is not None:
-            raise TrainingError(f"No more rounds can follow, as {m.Reason.CLOSED.value}.")
-        model, width = self.training.newest.model, self._first_width.of(job.round)
-        collection = Collection(job, phase, model, self.enrolment, self._models, width)
-        peers = [peer for peer in collection.tasks if not peer.hello.marked]
-        if len({task.config for task in job.tasks.values()}) > 1:
-            agreement.require_mixed_config([*peers, *self.enrolment.blinders])
-        self._took_part.update(peers)
-        collection.send(peers, behind=self._deferred is not None)
-        return collection
+    def _send(self, job: Job, phase: m.Phase) -> Collector:
+        collector = Collector(self.server, job, phase, self._first_width.of(job.round))
+        collector.begin(behind=self._queued is not None)
+        return collector
 
-    def _hand_over(self) -> None:
-        peers = [peer for peer in self.directory.ready if peer in self._took_part]
+    def _open(self, answered: Unblinding) -> tuple[GlobalModel, Arrays | None]:
+        """Return the aggregate, and its values where the server reads every round's."""
+        server, (model, body) = self.server, answered.aggregate()
+        if answered.decrypts:
+            mean = answered.decode(body)
+        else:
+            self.training.store.put(model, body)
+            if server.hidden:
+                return model, None
+            mean = key_holders.disclose(server, model)
+        limit = server.terms.max_change
+        if limit is not None and not distance(mean, self.training.read() or {}) <= limit:
+            raise Spoiled(m.Reason.TOO_FAR)
+        return model, mean
+
+    def _complete_evaluation(self) -> Unblinding | None:
+        """Return the queued evaluation's question for the blinders, if it has one."""
+        collector, self._queued = self._queued, None
+        if collector is None:
+            return None
+        if collector.all_abstained:
+            self.evaluations.append(collector.tally())
+            return None
         try:
-            self._ended = self._verdicts.hand_over(peers, end=True)
-        except TrainingError as error:
-            if self.hidden and self._revealed is None:
-                raise
-            logger.warning("Only the server has the final model. %s", error)
+            collector.complete()
+        except PhaseFailed as failure:
+            self._fail_evaluation(collector, failure)
+            return None
+        self.training.evaluated = collector.model.id
+        return Unblinding(self.server, collector)
 
-    def _question(self, collection: Collection) -> Unblinding:
-        training, common = self.training, metrics.common(collection.uploads.values())
-        if collection.phase is not m.Phase.SUM:
-            agreement.require_same_counts(collection.uploads)
-        openings = [m.Opening(x.name, x.length) for x in common]
-        if collection.phase is m.Phase.EVALUATE:
-            training.evaluated = collection.model.id
-        assert training.key is not None
-        decrypt = not self.hidden and training.key.made_for is m.Reveal.EVERY_ROUND
-        return Unblinding(
-            collection, tuple(openings), decrypt and collection.phase is not m.Phase.EVALUATE
+    def _conclude_evaluation(self, evaluation: Unblinding | None) -> None:
+        if evaluation is None:
+            return
+        if not evaluation.asked:
+            unblinding.ask(self.server, [evaluation])
+        try:
+            self.evaluations.append(evaluation.collector.tally(evaluation.totals()))
+        except PhaseFailed as failure:
+            self._fail_evaluation(evaluation.collector, failure)
+
+    def _fail_evaluation(self, collector: Collector, failure: PhaseFailed) -> None:
+        self.evaluations.append(tally := collector.tally(problem=failure))
+        logger.warning(
+            "Round %d has no federated evaluation, as %s.", tally.job.round, tally.problem
         )
 
-    def _conclude(self, phase: Unblinding) -> None:
-        collection, training = phase.collection, self.training
-        if (aggregate := phase.unblind()) is None:
-            return
-        model, body = aggregate
-        if self.hidden:
-            self._store.put(model, body)
-            training.candidate = Snapshot(collection.job.round, model, collection.contributors)
-            self._store.save(training)
-            return
-        if phase.decrypt:
-            mean = phase.decode(
-                body, unpack_arrays(training.start.layout, self._store.body(training.start))
+    def _require_success(self) -> None:
+        if failed := self.training.last_failure:
+            raise TrainingError(
+                f"The last round, {failed.number}, failed, because {failed.problem}."
             )
-        else:
-            self._store.put(model, body)
-            mean = self._holders.disclose(model)
-        limit = self.terms.max_change
-        if limit is not None and not distance(mean, self.read_model() or {}) <= limit:
-            raise Spoiled(m.Reason.TOO_FAR)
-        collection.mean = mean
-        if collection.phase is m.Phase.TRAIN:
-            self._unaccepted = collection, model.inputs
 
-    def _disclosed(self, model: GlobalModel, closures: tuple[m.Signed, ...] = ()) -> Arrays:
+    def _disclose(self, model: GlobalModel, closures: tuple[m.Signed, ...] = ()) -> Arrays:
         try:
-            return self._holders.disclose(model, closures)
+            return key_holders.disclose(self.server, model, closures)
         except PhaseFailed as failure:
             raise TrainingError(f"The model stays encrypted: {failure}.") from None
 
-    def _plain(self, arrays: Arrays, server_round: int, inputs: tuple[Input, ...]) -> Snapshot:
-        model, body = GlobalModel.plain(arrays, server_round, inputs)
-        self._store.put(model, body)
-        return Snapshot(server_round, model)
+    def _hand_over(self) -> None:
+        peers = [peer for peer in self.server.directory.ready if peer.took_part]
+        try:
+            self._ended = verdicts.hand_over(self.server, peers, end=True)
+        except TrainingError as error:
+            if self.training.read() is None:
+                raise
+            logger.warning("Only the server has the final model. %s", error)

@@ -41,6 +41,8 @@ class Fault(Enum):
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a node gave no result: its own `Reason`, or the server's `Fault`."""
+
     cause: Reason | Fault
     detail: str = ""
     culprits: tuple[bytes, ...] = ()
@@ -99,7 +101,7 @@ class State(Enum):
 
 @dataclass
 class Standing:
-    """Only these methods change its state."""
+    """Whether the server works with a node. Only these methods change its state."""
 
     state: State = State.UNKNOWN
     failure: Failure | None = None
@@ -132,6 +134,9 @@ class Standing:
     def succeeded(self, step: str) -> None:
         del self._in_a_row[step]
         self._last.pop(step, None)
+
+    def accused_by(self, blinder: bytes) -> None:
+        self.accusers.add(blinder)
 
     def disappeared(self) -> None:
         if self.state is State.READY:

@@ -1,106 +1,59 @@
 """The second trip of a round: the blinders' answers, for one phase or two at once."""
 
-from collections.abc import Collection as Among
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 from flower_ppfl.core.ciphers.plan import Plan
 from flower_ppfl.core.protocol import blinding, metrics
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.headers import AggregateHeader
-from flower_ppfl.core.protocol.models import GlobalModel, body_digest
+from flower_ppfl.core.protocol.models import GlobalModel, body_digest, unpack_arrays
 from flower_ppfl.core.protocol.outcome import Arrays
-from flower_ppfl.core.protocol.server.collection import Collection, PhaseFailed
-from flower_ppfl.core.protocol.server.directory import Directory
-from flower_ppfl.core.protocol.server.enrolment import FEWEST_TRIES
-from flower_ppfl.core.protocol.server.intake import Sum
+from flower_ppfl.core.protocol.server.collector import Collector
+from flower_ppfl.core.protocol.server.context import Server
 from flower_ppfl.core.protocol.server.link import Dispatch, Received
 from flower_ppfl.core.protocol.server.peer import Peer
+from flower_ppfl.core.protocol.server.phases import PhaseFailed, Spoiled
 from flower_ppfl.core.protocol.server.standing import Failure, Fault
+from flower_ppfl.core.protocol.server.votes import WITNESSES, agreed
 from flower_ppfl.errors import MalformedError, VerificationError
 
-WITNESSES = 2
-"""How many key holders must agree on what they reveal."""
 
-
-class Spoiled(PhaseFailed):
-    """The sum is not that of well-formed uploads, or has moved the model too far."""
-
-    def __init__(self, reason: m.Reason = m.Reason.CHECK_FAILED) -> None:
-        super().__init__(reason.value)
-        self.reason = reason
-
-
-def insist(
-    directory: Directory,
-    step: str,
-    dispatches: Mapping[Peer, Dispatch],
-    optional: Among[Peer] = (),
-    work_seconds: float = 0,
-) -> dict[Peer, Received[Any] | Failure]:
-    """Repeat each order unchanged, through lost messages and restarts, until patience runs out."""
-    link, patience = directory.link, directory.patience
-    answers: dict[Peer, Received[Any] | Failure] = dict.fromkeys(dispatches, Failure(Fault.OFFLINE))
-    waiting = list(dispatches)
-    # Short waits first, so that a message which a restart swallowed costs little.
-    deadline, timeout, tries = link.transport.now() + patience, patience / 4, 0
-    while True:
-        answers |= link.ask(
-            step, {peer: dispatches[peer] for peer in waiting if peer.ready}, timeout + work_seconds
-        )
-        waiting = [
-            peer for peer in waiting if peer not in optional and _may_yet_answer(answers[peer])
-        ]
-        tries += 1
-        if not waiting or (link.transport.now() > deadline and tries >= FEWEST_TRIES):
-            break
-        timeout = min(patience, timeout * 1.5)
-        link.transport.sleep(1)
-        directory.refresh(awaited=waiting)
-    for peer, answer in answers.items():
-        if isinstance(answer, Failure):
-            link.note_failure(peer, step, answer, vital=peer not in optional)
-    return answers
-
-
-def _may_yet_answer(answer: Received[Any] | Failure) -> bool:
-    if isinstance(answer, Received) or answer.cause is Fault.OTHER_IDENTITY:
-        return False
-    return isinstance(answer.cause, Fault) or answer.cause is m.Reason.INTERNAL
-
-
-@dataclass(repr=False)
 class Unblinding:
-    """One phase's question, and what is made of the answers."""
+    """One phase's question for the blinders, and what is made of their answers.
 
-    collection: Collection
-    openings: tuple[m.Opening, ...]
-    decrypt: bool = False
-    """Whether key holders decrypt the blinded sum in the same trip, for the server to read."""
-    _answers: dict[Peer, tuple[m.Answer, bytes] | Failure] = field(default_factory=dict)
-    _refusals: dict[Peer, Failure] = field(default_factory=dict)
-    _decrypted: dict[Peer, tuple[m.Decrypted, bytes] | Failure] = field(default_factory=dict)
+    After `ask`, call `totals`, and for a phase with arrays then `aggregate` and perhaps `decode`.
+    """
 
-    def __post_init__(self) -> None:
-        c = self.collection
-        tickets = tuple(upload.ticket for upload in c.uploads.values())
-        self.question = m.Question(c.attempt, tickets, self.openings)
-        self._cohort = tuple(ticket.member for ticket in tickets)
-        self._sum: Sum | None = None if c.phase is m.Phase.EVALUATE else c.take_sum()
-        self._ciphertexts = (
-            self._sum.running.blinded_ciphertexts() if self._sum and self.decrypt else b""
+    def __init__(self, server: Server, collector: Collector) -> None:
+        self._server, self.collector, uploads = server, collector, collector.uploads.values()
+        has_arrays, key = collector.phase is not m.Phase.EVALUATE, server.training.key
+        assert key is not None
+        self.step = "unblind" if has_arrays else "unblind metrics"
+        self.question = m.Question(
+            collector.attempt,
+            tuple(upload.ticket for upload in uploads),
+            tuple(m.Opening(metric.name, metric.length) for metric in metrics.common(uploads)),
         )
+        self.decrypts = has_arrays and not server.hidden and key.made_for is m.Reveal.EVERY_ROUND
+        """Whether key holders decrypt the blinded sum in the same trip, for the server to read."""
+        self._sum = collector.intake.take_sum() if has_arrays else None
+        self._ciphertexts = (
+            self._sum.running.blinded_ciphertexts() if self._sum and self.decrypts else b""
+        )
+        self._answers: dict[Peer, tuple[m.Answer, bytes] | Failure] = {}
+        self._refusals: dict[Peer, Failure] = {}
+        self._decrypted: dict[Peer, tuple[m.Decrypted, bytes] | Failure] = {}
+        self._factors: list[int] = []
 
     @property
-    def step(self) -> str:
-        return "unblind metrics" if self.collection.phase is m.Phase.EVALUATE else "unblind"
+    def asked(self) -> bool:
+        return bool(self._answers)
 
     def decryptors(self) -> list[Peer]:
-        """The key holders that are yet to be asked, first those that are asked anyway."""
-        peers = dict.fromkeys([*self.collection.blinders, *self.collection.uploads])
+        """The key holders that are yet to be asked to decrypt, first those that blind."""
+        peers = dict.fromkeys([*self.collector.blinders, *self.collector.uploads])
         return [
-            p for p in peers if self.decrypt and p.ready and p.has_key and p not in self._decrypted
+            p for p in peers if self.decrypts and p.ready and p.has_key and p not in self._decrypted
         ]
 
     def decrypt_order(self) -> tuple[m.Decrypt, m.Bodies]:
@@ -124,9 +77,9 @@ class Unblinding:
         else:
             self._decrypted[peer] = Failure(result.reason if result else Fault.GARBLED)
 
-    def unblind(self) -> tuple[GlobalModel, bytes] | None:
-        """Set the collection's totals, and return its aggregate if it has arrays."""
-        c, masks, factors = self.collection, [], []
+    def totals(self) -> Mapping[str, metrics.Total]:
+        """Return the metrics' totals, or raise `PhaseFailed` unless every blinder has answered."""
+        masks, factors = [], []
         self._note_refusals()
         for blinder, answer in self._answers.items():
             if isinstance(answer, Failure):
@@ -136,32 +89,33 @@ class Unblinding:
                 factors.append(self._residues(answer[1]))
             except MalformedError as error:
                 failure = Failure(Fault.GARBLED, str(error))
-                c.enrolment.link.note_failure(blinder, self.step, failure, vital=True)
+                self._server.link.note_failure(blinder, self.step, failure, vital=True)
                 raise PhaseFailed(f"the blinder {blinder} gave no answer: {failure}") from None
-        summing = c.phase is m.Phase.SUM
-        c.totals = metrics.unblind(list(c.uploads.values()), self.openings, masks, summing=summing)
-        if self._sum is None:
-            return None
-        cipher = self._sum.cipher
-        self._factors = blinding.add_vectors(factors, cipher.blinded_count, cipher.public_key.n)
+        if self._sum:
+            cipher = self._sum.cipher
+            self._factors = blinding.add_vectors(factors, cipher.blinded_count, cipher.public_key.n)
+        uploads, summing = list(self.collector.uploads.values()), self._server.terms.summing
+        return metrics.unblind(uploads, self.question.openings, masks, summing=summing)
+
+    def aggregate(self) -> tuple[GlobalModel, bytes]:
+        """Return the sum without its blinding, still encrypted."""
+        assert self._sum is not None
         body = self._sum.running.unblind(self._factors)
         return GlobalModel.of(self._header(body)), body
 
-    def decode(self, body: bytes, start: Arrays) -> Arrays:
+    def decode(self, body: bytes) -> Arrays:
         """Return the checked mean, from the plaintexts on which two key holders agree."""
         assert self._sum is not None
         cipher, encoding, (decrypted, data) = self._sum.cipher, self._sum.encoding, self._agreed()
+        training, n = self._server.training, cipher.public_key.n
         try:
-            blinded, n = self._residues(data), cipher.public_key.n
+            blinded = zip(self._residues(data), self._factors, strict=True)
             return cipher.decode(
-                [
-                    (value - factor) % n
-                    for value, factor in zip(blinded, self._factors, strict=True)
-                ],
+                [(value - factor) % n for value, factor in blinded],
                 Plan.from_bytes(encoding.layout, decrypted.plan),
-                start,
+                unpack_arrays(training.start.layout, training.store.body(training.start)),
                 body,
-                [member.weight for member in self._cohort],
+                [ticket.member.weight for ticket in self.question.tickets],
                 context=self.question.attempt.id,
                 check_key=decrypted.check_key,
                 check_mask=int.from_bytes(decrypted.check_mask),
@@ -170,30 +124,23 @@ class Unblinding:
             raise Spoiled from None
 
     def _agreed(self) -> tuple[m.Decrypted, bytes]:
-        directory = self.collection.enrolment.directory
-        for _ in range(FEWEST_TRIES):
-            answers = list(self._decrypted.values())
-            for answer in answers:
-                if answers.count(answer) >= WITNESSES and not isinstance(answer, Failure):
-                    return answer
-            if answers.count(Failure(m.Reason.CHECK_FAILED)) >= WITNESSES:
-                raise Spoiled
-            # Those whose answer was lost are asked again, and one more besides.
-            lost = [p for p, answer in self._decrypted.items() if isinstance(answer, Failure)]
-            directory.refresh()
-            ask([self], [*lost, *self.decryptors()[:1]], questions=False)
+        for number in self._server.directory.tries(patient=False):
+            if number > 1:  # Holders whose answer was lost are asked again, and one more besides.
+                lost = [p for p, answer in self._decrypted.items() if isinstance(answer, Failure)]
+                _send(self._server, self, {}, [*lost, *self.decryptors()[:1]])
+            if answer := agreed(self._decrypted.values()):
+                return answer
         raise PhaseFailed("no two key holders decrypted its sum alike")
 
     def _header(self, body: bytes) -> AggregateHeader:
         assert self._sum is not None
-        return AggregateHeader(
-            self.question.attempt.origin, self._cohort, self._sum.encoding, body_digest(body)
-        )
+        origin, cohort = self.question.attempt.origin, (t.member for t in self.question.tickets)
+        return AggregateHeader(origin, tuple(cohort), self._sum.encoding, body_digest(body))
 
     def _masks(self, answer: m.Answer) -> bytes:
         """Try one blinder's masks by themselves, so that a malformed answer has a name."""
-        upload = next(iter(self.collection.uploads.values()))
-        metrics.unblind([upload], self.openings, [answer.metric_masks], summing=True)
+        upload = next(iter(self.collector.uploads.values()))
+        metrics.unblind([upload], self.question.openings, [answer.metric_masks], summing=True)
         return answer.metric_masks
 
     def _residues(self, data: bytes) -> list[int]:
@@ -205,61 +152,65 @@ class Unblinding:
     def _note_refusals(self) -> None:
         """Bar the nodes whose MACs were bad, and have any other blinder that refused replaced.
 
-        One training node's word bars nobody, as it may lie, and another can take its place.
+        One training node's word bars nobody, as that blinder may lie, and can be replaced.
         """
-        c, enrolment = self.collection, self.collection.enrolment
+        c, enrolment = self.collector, self._server.enrolment
         accused = {
             blinder: [peer for peer in c.uploads if peer.identity in refusal.culprits]
             for blinder, refusal in self._refusals.items()
         }
         for blinder, peers in accused.items():
             for peer in peers:
-                peer.standing.accusers.add(blinder.identity)
+                peer.standing.accused_by(blinder.identity)
         for blinder, refusal in self._refusals.items():
             trusted = enrolment.requires(blinder)
             forgers = [p for p in accused[blinder] if trusted or len(p.standing.accusers) > 1]
             for peer in forgers:
-                enrolment.link.note_failure(
+                self._server.link.note_failure(
                     peer, c.phase, Failure(Fault.BAD_MAC, f"says {blinder}")
                 )
             if not forgers:
-                # After a loss of secrets, a greeting is all that it needs.
+                # After a loss of secrets, a greeting is all that the blinder needs.
                 vital = refusal.cause is not m.Reason.NO_SECRETS
-                enrolment.link.note_failure(blinder, self.step, refusal, vital=vital)
+                self._server.link.note_failure(blinder, self.step, refusal, vital=vital)
 
 
-def ask(
-    phases: Sequence[Unblinding], decryptors: Sequence[Peer], *, questions: bool = True
-) -> None:
+def ask(server: Server, phases: Sequence[Unblinding]) -> None:
     """Put each phase's question to its blinders, and have the first phase's sum decrypted."""
-    directory = phases[0].collection.enrolment.directory
-    assert directory.link.public_key is not None
-    asked: dict[Peer, list[Unblinding]] = {peer: [] for peer in decryptors}
-    for phase in phases if questions else ():
-        for blinder in phase.collection.blinders:
-            asked.setdefault(blinder, []).append(phase)
-    dispatches = {}
-    for peer, its_phases in asked.items():
-        decrypt, bodies = phases[0].decrypt_order() if peer in decryptors else (None, {})
-        order = m.Unblind(
-            directory.link.public_key.to_bytes(), tuple(p.question for p in its_phases), decrypt
-        )
-        dispatches[peer] = Dispatch(order, bodies)
-    optional = [peer for peer in asked if not asked[peer]]
+    server.training.save()  # What has been asked must outlast a crash.
+    questions: dict[Peer, list[Unblinding]] = {}
+    for phase in phases:
+        for blinder in phase.collector.blinders:
+            questions.setdefault(blinder, []).append(phase)
+    _send(server, phases[0], questions, phases[0].decryptors()[:WITNESSES])
+
+
+def _send(
+    server: Server,
+    first: Unblinding,
+    questions: Mapping[Peer, Sequence[Unblinding]],
+    decryptors: Sequence[Peer],
+) -> None:
+    assert server.link.public_key is not None
+    public_key, dispatches = server.link.public_key.to_bytes(), {}
+    for peer in dict.fromkeys([*decryptors, *questions]):
+        decrypt, bodies = first.decrypt_order() if peer in decryptors else (None, {})
+        asked = tuple(phase.question for phase in questions.get(peer, ()))
+        dispatches[peer] = Dispatch(m.Unblind(public_key, asked, decrypt), bodies)
+    optional = [peer for peer in decryptors if peer not in questions]
     # Decrypting takes no longer than encrypting did, which for a large model is minutes.
-    work_seconds = (phases[0].collection.quickest or 0) if decryptors else 0
-    for peer, answer in insist(
-        directory, phases[0].step, dispatches, optional, work_seconds
-    ).items():
-        if isinstance(answer, Received) and len(answer.result.answers) != len(asked[peer]):
+    work_seconds = (first.collector.quickest or 0) if decryptors else 0
+    answers = server.directory.insist(first.step, dispatches, optional, work_seconds)
+    for peer, answer in answers.items():
+        phases = questions.get(peer, ())
+        if isinstance(answer, Received) and len(answer.result.answers) != len(phases):
             answer = Failure(Fault.GARBLED)
-            directory.link.note_failure(peer, phases[0].step, answer, vital=True)
-        for index, phase in enumerate(asked[peer]):
+            server.link.note_failure(peer, first.step, answer, vital=True)
+        for index, phase in enumerate(phases):
             if isinstance(answer, Failure):
                 phase.note_answer(peer, answer, b"")
             else:
-                phase.note_answer(
-                    peer, answer.result.answers[index], answer.bodies.get(m.Body.FACTORS, b"")
-                )
+                factors = answer.bodies.get(m.Body.FACTORS, b"")
+                phase.note_answer(peer, answer.result.answers[index], factors)
         if peer in decryptors:
-            phases[0].note_decrypted(peer, answer)
+            first.note_decrypted(peer, answer)

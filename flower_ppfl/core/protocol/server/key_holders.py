@@ -1,0 +1,110 @@
+"""Having key holders check, keep and disclose an aggregate."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from flower_ppfl.core.protocol import messages as m
+from flower_ppfl.core.protocol.models import GlobalModel, body_digest, unpack_arrays
+from flower_ppfl.core.protocol.outcome import Arrays
+from flower_ppfl.core.protocol.server.context import Server
+from flower_ppfl.core.protocol.server.delivery import deliveries, note_answer
+from flower_ppfl.core.protocol.server.directory import FEWEST_TRIES
+from flower_ppfl.core.protocol.server.link import Dispatch, Received
+from flower_ppfl.core.protocol.server.peer import Peer
+from flower_ppfl.core.protocol.server.phases import PhaseFailed
+from flower_ppfl.core.protocol.server.standing import Failure, Fault
+from flower_ppfl.core.protocol.server.votes import REJECTIONS, WITNESSES, Votes, agreed
+from flower_ppfl.errors import MalformedError, TrainingError
+
+_WORTH_REPEATING = (Fault.GARBLED, m.Reason.MALFORMED, m.Reason.NO_MODEL)
+
+
+def save(server: Server, model: GlobalModel, peers: Sequence[Peer], *, end: bool) -> Votes:
+    """Have these nodes check and keep a model, and others too if a clear verdict takes that."""
+    enrolment, votes = server.enrolment, Votes()
+    quorum = WITNESSES if server.training.candidate else 1
+    waiting, asked = list(peers), Counter[Peer]()
+    for _ in server.directory.tries(patient=False):
+        enrolment.prepare(1, blinded=False)
+        holders = dict.fromkeys(enrolment.key_holders)
+        waiting = [peer for peer in waiting if peer in holders]
+        if votes.majority(quorum) is None and len(waiting) < quorum:
+            # A holder that timed out is asked again only if no other holder is left.
+            spare = [p for p in holders if p not in votes.accepted and p not in votes.rejections]
+            spare.sort(key=lambda peer: (asked[peer], peer not in peers))
+            waiting = list(dict.fromkeys([*waiting, *spare[: server.terms.min_cohort]]))
+        asked.update(waiting)
+        dispatches = {
+            peer: Dispatch(m.End(delivery) if end else m.Save(delivery), bodies)
+            for peer, delivery, bodies in deliveries(server, model, waiting, for_work=False)
+        }
+        waiting = []
+        for peer, answer in server.link.ask("save", dispatches, server.settings.timeout).items():
+            votes.note(peer, answer)
+            _note(server, peer, "save", answer)
+            if isinstance(answer, Failure) and answer.cause in _WORTH_REPEATING:
+                waiting.append(peer)
+        hopeless = len(votes.rejections) > len(votes.accepted) + len(waiting)
+        if votes.majority(quorum) is not None and (hopeless or not waiting):
+            break
+    return votes
+
+
+def close(server: Server, model: GlobalModel) -> tuple[m.Signed, ...]:
+    """Get the blinders' promises that this aggregate is the last under the key."""
+    enrolment, directory, problem = server.enrolment, server.directory, ""
+    assert model.aggregate is not None
+    for _ in directory.tries(patient=False):
+        enrolment.prepare(1)
+        # Where a blinder is gone, another node stands in for it.
+        closers = list(dict.fromkeys([*enrolment.blinders, *directory.ready]))
+        closers = closers[: max(model.aggregate.origin.blinders, len(enrolment.blinders))]
+        answers = directory.insist("close", dict.fromkeys(closers, Dispatch(m.Close(model.id))))
+        problem = next((f"{p}: {a}" for p, a in answers.items() if isinstance(a, Failure)), "")
+        if not problem:
+            return tuple(a.result.closure for a in answers.values() if isinstance(a, Received))
+    raise TrainingError(f"The final model cannot be revealed, because of {problem}.")
+
+
+def disclose(server: Server, model: GlobalModel, closures: tuple[m.Signed, ...] = ()) -> Arrays:
+    """Return the mean on which two nodes agree. Only one of them has to send it."""
+    means: dict[bytes, bytes] = {}
+    hashes: dict[Peer, bytes | Failure] = {}
+    asked, problem = Counter[Peer](), "their means differ"
+    for turn in server.directory.tries(2 * FEWEST_TRIES, patient=False):
+        server.enrolment.prepare(WITNESSES, blinded=False)
+        peers = sorted(
+            server.enrolment.key_holders,
+            key=lambda p: (p in hashes, asked[p], p.holdings.model_id != model.id),
+        )[:WITNESSES]
+        asked.update(peers)
+        dispatches = {
+            peer: Dispatch(
+                m.Disclose(delivery, closures, turn == 1 and peer is not peers[0]), bodies
+            )
+            for peer, delivery, bodies in deliveries(server, model, peers, for_work=False)
+        }
+        for peer, answer in server.link.ask("reveal", dispatches, server.settings.timeout).items():
+            _note(server, peer, "reveal", answer)
+            if isinstance(answer, Received):
+                hashes[peer], body = answer.result.mean, answer.bodies.get(m.Body.MODEL, b"")
+                means[body_digest(body)] = body
+                continue
+            problem = f"of {peer}: {answer}"
+            if answer.cause in REJECTIONS:
+                hashes[peer] = answer
+        if (hashed := agreed(hashes.values())) in means:
+            try:
+                return unpack_arrays(model.layout, means[hashed or b""])
+            except MalformedError as error:
+                problem = str(error)
+    raise PhaseFailed(f"no two nodes revealed the same mean, because {problem}")
+
+
+def _note(server: Server, peer: Peer, step: str, answer: Received[object] | Failure) -> None:
+    """A node is not at fault for lacking a model, nor yet for rejecting one."""
+    note_answer(peer, answer)
+    if isinstance(answer, Received):
+        peer.standing.succeeded(step)
+    elif answer.cause not in (*REJECTIONS, m.Reason.NO_MODEL):
+        server.link.note_failure(peer, step, answer)
