@@ -7,6 +7,7 @@ from flwr.server.client_proxy import ClientProxy as ClientProxy
 from flwr.server.criterion import Criterion as Criterion
 
 # Values of its `ErrorCode`.
+APP_NOT_LOADED = 1
 MOD_FAILED_PRECONDITION = 6
 REACHED_NO_APP = (3, 4, 5)
 

@@ -6,8 +6,8 @@ from flower_ppfl.core import storage
 from flower_ppfl.core.ciphers.cipher import choose_cipher
 from flower_ppfl.core.protocol.messages import Phase
 from flower_ppfl.core.protocol.outcome import Metrics
-from flower_ppfl.core.protocol.server.phases import Tally
 from flower_ppfl.core.protocol.server.context import Server
+from flower_ppfl.core.protocol.server.phases import Tally
 from flower_ppfl.core.state.journal import Journal, JournalFile, RoundEntry
 
 

@@ -17,6 +17,8 @@ from flower_ppfl.flower_internals import MESSAGE_TTL_SECONDS
 from flower_ppfl.logs import logger
 from flower_ppfl.strategies.incentives import Incentives
 
+_FOR_EVER_SECONDS = 1e9  # A message needs a finite lifetime.
+
 
 class Keywords(TypedDict, total=False):
     """`Options`, as keyword arguments."""
@@ -112,7 +114,9 @@ class Options:
                 'between. For every round, pass reveal="every-round".'
             )
 
-    def settings(self, run_id: int, timeout: float | None, *, summing: bool = False) -> SessionSettings:
+    def settings(
+        self, run_id: int, timeout: float | None, *, summing: bool = False
+    ) -> SessionSettings:
         return SessionSettings(
             run_id=run_id,
             reveal=Reveal(self.reveal),
@@ -129,10 +133,10 @@ class Options:
 
 
 def checked_timeout(timeout: float | None) -> float:
-    """No reply comes after its message has expired."""
+    """Without a timeout, Flower waits until the message expires."""
     if timeout is not None and not timeout > 0:
         raise ConfigError(f"timeout is {timeout!r}. Give a positive number of seconds.")
-    return min(timeout or MESSAGE_TTL_SECONDS, MESSAGE_TTL_SECONDS)
+    return min(timeout or MESSAGE_TTL_SECONDS, _FOR_EVER_SECONDS)
 
 
 def _require_positive(name: str, value: object, unit: str) -> None:

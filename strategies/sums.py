@@ -9,9 +9,9 @@ from flwr.serverapp import Grid
 from flower_ppfl.core.ciphers.sizing import MAX_NODES
 from flower_ppfl.core.protocol.messages import Reveal
 from flower_ppfl.core.protocol.metrics import as_list
+from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.core.protocol.server.context import Server
 from flower_ppfl.core.protocol.server.phases import Job, Tally
-from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.core.protocol.server.session import Session
 from flower_ppfl.core.protocol.server.training import MemoryStore, Training
 from flower_ppfl.errors import ConfigError, DataError
@@ -65,6 +65,7 @@ def secure_sum(
         )
     _require_size(len(tasks), min_cohort)
     transport = GridTransport(grid, 0, messages[0].metadata.message_type)
+    transport.allow_for(settings.timeout)
     server = Server(settings, transport, Training.begin({}, MemoryStore()))
     session = Session(server)
     try:

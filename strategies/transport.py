@@ -1,7 +1,7 @@
 """Carrying packets over a Flower Grid."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 
 from flwr.app import Message, MessageType, RecordDict
@@ -9,7 +9,12 @@ from flwr.serverapp import Grid
 
 from flower_ppfl.core.protocol.messages import Packet
 from flower_ppfl.core.protocol.server.standing import Failure, Fault
-from flower_ppfl.flower_internals import REACHED_NO_APP, is_simulation
+from flower_ppfl.flower_internals import (
+    APP_NOT_LOADED,
+    MESSAGE_TTL_SECONDS,
+    REACHED_NO_APP,
+    is_simulation,
+)
 from flower_ppfl.flower_records import PACKET_RECORD, find_packet, opaque_array, packet_record
 
 _PULL_BYTES = 2**27
@@ -31,10 +36,15 @@ class GridTransport:
     def __init__(self, grid: Grid, parameters: int, message_type: str = MessageType.TRAIN) -> None:
         self._grid, self.message_type = grid, message_type
         self.simulated = is_simulation(grid)
+        self._ttl: float = MESSAGE_TTL_SECONDS
         self._reply_bytes = _BYTES_PER_PARAMETER * parameters or _PULL_BYTES
 
-    def node_ids(self) -> set[int]:
-        return set(self._grid.get_node_ids())
+    def allow_for(self, timeout: float) -> None:
+        """Have messages outlive the wait for them, which is twice as long for queued work."""
+        self._ttl = max(self._ttl, 2 * timeout)
+
+    def node_ids(self) -> list[int]:
+        return list(self._grid.get_node_ids())
 
     def now(self) -> float:
         return time.time()
@@ -50,11 +60,12 @@ class GridTransport:
             if isinstance(carrier, Message):
                 content.update(carrier.content)
                 about = carrier.metadata
+                ttl = self._ttl if about.ttl == MESSAGE_TTL_SECONDS else about.ttl
                 message = Message(
-                    content, node_id, about.message_type, ttl=about.ttl, group_id=about.group_id
+                    content, node_id, about.message_type, ttl=ttl, group_id=about.group_id
                 )
             else:
-                message = Message(content, node_id, self.message_type)
+                message = Message(content, node_id, self.message_type, ttl=self._ttl)
             messages.append(message)
         ids = list(self._grid.push_messages(messages))
         if len(ids) != len(messages):  # A simulation leaves out the ones that it refused.
@@ -65,19 +76,16 @@ class GridTransport:
         return {id_: node_id for id_, node_id in zip(ids, packets, strict=True) if id_}
 
     def receive(
-        self, pending: Mapping[str, int], timeout: float, rolling: bool
+        self, pending: Mapping[str, int], deadline: Callable[[], float]
     ) -> Iterator[tuple[int, Packet | Failure]]:
         waiting = dict(pending)
-        started = since = self.now()
+        started = self.now()
         while waiting:
             # Replies that came while we were adding others are not late.
             asked, before = self.now(), len(waiting)
-            overdue = asked > since + timeout
-            for answer in self._pull(waiting):
-                since = self.now() if rolling else since
-                yield answer
-                del answer
-            if not waiting or (overdue and self.now() > since + timeout):
+            overdue = asked > deadline()
+            yield from self._pull(waiting)
+            if not waiting or (overdue and self.now() > deadline()):
                 break
             # An empty poll costs more on a SuperLink than in a simulation. Pause in proportion.
             wasted = self.now() - asked if len(waiting) == before else 0
@@ -108,4 +116,6 @@ def _unwrap(reply: Message) -> Packet | Failure:
     if reply.has_content():
         return find_packet(reply.content) or Failure(Fault.UNPROTECTED)
     # The error's text comes from outside the mod and may hold the node's data, so it is dropped.
+    if reply.error.code == APP_NOT_LOADED:
+        return Failure(Fault.NO_APP)
     return Failure(Fault.OFFLINE if reply.error.code in REACHED_NO_APP else Fault.APP_ERROR)

@@ -13,8 +13,8 @@ from flower_ppfl.core.protocol import wire
 from flower_ppfl.core.protocol.headers import Encoding
 from flower_ppfl.core.protocol.models import GlobalModel, body_digest
 from flower_ppfl.core.protocol.server.context import Server, SessionSettings
-from flower_ppfl.core.protocol.server.phases import Job, Task
 from flower_ppfl.core.protocol.server.link import Dispatch, Received
+from flower_ppfl.core.protocol.server.phases import Job, Task
 from flower_ppfl.core.protocol.server.session import Session
 from flower_ppfl.core.protocol.server.training import MemoryStore, Training
 from flower_ppfl.errors import TrainingError

@@ -4,6 +4,7 @@ The ciphers, the blinding, the MACs and the signatures are real. Grants are boun
 recipient and label, but are not encrypted.
 """
 
+import random
 from functools import cache, lru_cache
 
 import pytest
@@ -49,5 +50,6 @@ _QUICKER = [
 
 @pytest.fixture(autouse=True)
 def _quicker(monkeypatch):
+    random.seed(0)  # The server samples with it.
     for owner, name, replacement in _QUICKER:
         monkeypatch.setattr(owner, name, replacement)

@@ -12,7 +12,7 @@ from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import wire
 from flower_ppfl.core.protocol.server.context import Server as ServerContext
 from flower_ppfl.core.protocol.server.context import SessionSettings
-from flower_ppfl.core.protocol.server.phases import Job, Task
+from flower_ppfl.core.protocol.server.phases import Job, Sampling, Task
 from flower_ppfl.core.protocol.server.session import Session
 from flower_ppfl.core.protocol.server.standing import Failure, Fault, State
 from flower_ppfl.core.protocol.server.training import MemoryStore, Training
@@ -72,7 +72,7 @@ class Network:
     # The transport.
 
     def node_ids(self):
-        return {node.id for node in self.nodes if node.up or self.time < node.noticed_at}
+        return [node.id for node in self.nodes if node.up or self.time < node.noticed_at]
 
     def now(self):
         return self.time
@@ -96,13 +96,12 @@ class Network:
                 self._arrived[message] = Failure(Fault.OFFLINE)
         return pending
 
-    def receive(self, pending, timeout, rolling):
-        waiting, since = dict(pending), self.time
+    def receive(self, pending, deadline):
+        waiting = dict(pending)
         while True:
             for message in [message for message in self._arrived if message in waiting]:
-                since = self.time if rolling else since
                 yield waiting.pop(message), self._arrived.pop(message)
-            if not waiting or not self._advance(since + timeout):
+            if not waiting or not self._advance(deadline()):
                 break
         for node_id in waiting.values():
             yield node_id, Failure(Fault.SILENT)
@@ -206,8 +205,9 @@ class Server:
 
     def _job(self, number):
         self.session.trainers()
-        peers = self.session.sample(self.sample, in_groups=True)
-        return Job(number, {p.node_id: Task(None, "arrays") for p in peers}, "n", self.timeout)
+        peers = self.session.draw_groups(self.sample)
+        tasks = {peer.node_id: Task(None, "arrays") for peer in peers}
+        return Job(number, tasks, "n", self.timeout, sampling=Sampling(in_groups=True))
 
     # What came of it.
 

@@ -255,7 +255,7 @@ def test_a_round_waits_for_nodes_that_restart_and_they_still_judge_the_model(spo
 def test_a_node_that_restarts_while_its_old_id_lingers_is_taken_back():
     class Lingering(Network):
         def node_ids(self):
-            return super().node_ids() | {old_id}
+            return [*super().node_ids(), old_id]
 
     network = Lingering(4)
     old_id = network.nodes[3].id

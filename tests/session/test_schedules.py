@@ -1,6 +1,6 @@
 """Random schedules of faults, passing and lasting. None may end in a wrong model, or hang.
 
-A seed fixes a run's options and its faults. Keys, nonces and samples still come from the OS.
+A seed fixes a run's options, samples and faults. Keys and nonces still come from the OS.
 """
 
 import copy

@@ -64,8 +64,7 @@ def is_valid_weight(weight: float) -> bool:
     return MIN_WEIGHT <= weight <= MAX_WEIGHT
 
 
-def largest_share(cohort: Sequence[Member]) -> float:
-    weights = [member.weight for member in cohort]
+def largest_share(weights: Sequence[float]) -> float:
     return max(weights) / math.fsum(weights)
 
 

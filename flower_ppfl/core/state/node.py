@@ -22,7 +22,6 @@ from flower_ppfl.errors import StorageError
 from flower_ppfl.logs import logger
 
 KEY_FILE = "key.sqlite"
-# Twice as long as a Flower message may live.
 _IDLE_SESSION_SECONDS = 24 * 3600
 _IDLE_DRAFT_SECONDS = 600
 _PLAIN_FIELDS = ("weight", "data_size", "metrics", "largest_step", "shares_noise")

@@ -72,7 +72,8 @@ class Blinder:
         one_config = terms.summing or any(demand.one_config for demand in demands)
         if one_config and len({c.config for c in conditions}) > 1:
             raise Refused(m.Reason.MIXED_CONFIG)
-        if blinding.largest_share(cohort) > (cap := min(demand.max_share for demand in demands)):
+        weights = [member.weight for member in cohort]
+        if blinding.largest_share(weights) > (cap := min(demand.max_share for demand in demands)):
             raise Refused(m.Reason.DOMINATED, f"the cap is {cap}")
 
     def _authenticate(self, master: bytes | None, question: m.Question) -> list[bytes]:

@@ -11,15 +11,11 @@ from flower_ppfl.core.protocol import blinding
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.headers import Encoding
 from flower_ppfl.core.protocol.server.peer import Peer
-from flower_ppfl.core.protocol.server.phases import PhaseFailed
+from flower_ppfl.core.protocol.server.phases import Dominated, PhaseFailed
 from flower_ppfl.core.protocol.server.standing import Failure, Fault
 from flower_ppfl.errors import ConfigError
 
 T = TypeVar("T")
-
-
-class Dominated(PhaseFailed):
-    """The mean would be little else than one node's update."""
 
 
 def minority(values: Mapping[Peer, T], key: Callable[[T], Hashable]) -> list[Peer]:
@@ -89,7 +85,7 @@ def other_config(uploads: Mapping[Peer, m.Upload], blinders: Sequence[Peer]) -> 
 
 def too_strict(uploads: Mapping[Peer, m.Upload], blinders: Sequence[Peer]) -> dict[Peer, Failure]:
     """Return the few that refuse this cohort's weights. If most do, raise `Dominated`."""
-    share = blinding.largest_share([upload.ticket.member for upload in uploads.values()])
+    share = blinding.largest_share([upload.ticket.member.weight for upload in uploads.values()])
     caps = {peer: demand.max_share for peer, demand in _demands(uploads, blinders).items()}
     objectors = [peer for peer, cap in caps.items() if share > cap]
     if 2 * len(objectors) > len(uploads) or any(peer not in uploads for peer in objectors):
@@ -101,6 +97,14 @@ def too_strict(uploads: Mapping[Peer, m.Upload], blinders: Sequence[Peer]) -> di
             "mod, or ppfl-max-share in node config"
         )
     return dict.fromkeys(objectors, Failure(Fault.STRICT))
+
+
+def dominance_test(
+    uploads: Mapping[Peer, m.Upload], blinders: Sequence[Peer]
+) -> Callable[[Sequence[float]], bool]:
+    """Return a test for weights that this cohort's strictest node would refuse."""
+    cap = min(demand.max_share for demand in _demands(uploads, blinders).values())
+    return lambda weights: blinding.largest_share(weights) > cap
 
 
 def _demands(

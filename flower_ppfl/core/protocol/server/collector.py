@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from flower_ppfl.core.ciphers.sizing import Width, weights_fit
+from flower_ppfl.core.ciphers.sizing import MAX_NODES, Width, weights_fit
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.metrics import Total
-from flower_ppfl.core.protocol.server import agreement, verdicts
+from flower_ppfl.core.protocol.server import agreement, groups, verdicts
 from flower_ppfl.core.protocol.server.context import Server
 from flower_ppfl.core.protocol.server.delivery import deliveries, note_answer
 from flower_ppfl.core.protocol.server.intake import Intake
@@ -16,7 +16,14 @@ from flower_ppfl.core.protocol.server.lanes import Lanes
 from flower_ppfl.core.protocol.server.link import Dispatch, Trip
 from flower_ppfl.core.protocol.server.liveness import Liveness
 from flower_ppfl.core.protocol.server.peer import Peer
-from flower_ppfl.core.protocol.server.phases import Job, PhaseFailed, Spoiled, Tally
+from flower_ppfl.core.protocol.server.phases import (
+    Dominated,
+    Job,
+    PhaseFailed,
+    Spoiled,
+    Tally,
+    TooFew,
+)
 from flower_ppfl.core.protocol.server.standing import Failure, Fault
 from flower_ppfl.core.protocol.server.votes import REJECTIONS, Votes, has_opened
 from flower_ppfl.errors import MalformedError, TrainingError
@@ -102,7 +109,7 @@ class Collector:
                 peer.note_weight(weight)
         verdicts.count(server, self.model, self._votes)
         doubted = self._votes.rejections or server.training.was_rejected(self.model)
-        if self.phase is not m.Phase.EVALUATE and not doubted:
+        if self.phase is not m.Phase.EVALUATE and not (doubted or self._spare):
             self._recall()
 
     def complete(self) -> None:
@@ -111,12 +118,10 @@ class Collector:
         Sending again is safe only because no blinder has been asked yet.
         """
         try:
-            while reason := self._mend():
-                self._send_again(reason)
-        except agreement.Dominated as failure:
-            # Going on without most of the data would give a wrong model. With more nodes, though,
-            # the next round may do.
-            if self.phase is m.Phase.TRAIN and not self._dropped:
+            self._mend_until_whole()
+        except Dominated as failure:
+            # If all nodes together are dominated, no later round can do better.
+            if self.phase is m.Phase.TRAIN and not (self._dropped or self._unasked):
                 number = self._job.round
                 raise TrainingError(f"Round {number} cannot be unblinded: {failure}.") from None
             raise
@@ -255,6 +260,51 @@ class Collector:
             with suppress(PhaseFailed):
                 self._send_again("too few had been there", [p for p in absent if p.ready])
 
+    def _mend_until_whole(self) -> None:
+        # The nodes that are added double each time, so that a few attempts reach many.
+        wanted, dominated = self._server.terms.min_cohort, False
+        while True:
+            try:
+                if not (reason := self._mend()):
+                    break
+                self._send_again(reason)
+            except (TooFew, Dominated) as failure:
+                if len(self.attempts) == m.MAX_ATTEMPTS or not (added := self._add_nodes(wanted)):
+                    raise
+                wanted, dominated = 2 * wanted, dominated or isinstance(failure, Dominated)
+                self._send_again(f"their cohort needs {len(added)} more nodes", added)
+        if self._job.sampling and self._job.sampling.in_groups:
+            groups.merge_dominated(
+                self._server.training.groups,
+                {
+                    peer.identity: upload.ticket.member.weight
+                    for peer, upload in self.uploads.items()
+                },
+                agreement.dominance_test(self.uploads, self.blinders),
+                only_whole=not dominated,
+            )
+
+    @property
+    def _unasked(self) -> list[Peer]:
+        return [peer for peer in self._server.enrolment.trainers if peer not in self._tasks]
+
+    @property
+    def _spare(self) -> list[Peer]:
+        """The nodes that could be added, which takes a task that is the same for all."""
+        alike = len({task.config for task in self._tasks.values()}) == 1
+        return self._unasked if self._job.sampling and alike else []
+
+    def _add_nodes(self, count: int) -> list[Peer]:
+        if not (sampling := self._job.sampling) or not self._spare:
+            return []
+        spare = {p.identity: p for p in sorted(self._spare, key=lambda peer: peer.node_id)}
+        fixed = self._server.training.groups if sampling.in_groups else None
+        room = MAX_NODES - len(self.intake.present)
+        added = [spare[node] for node in groups.draw_more(fixed, list(spare), count, room)]
+        self._tasks |= dict.fromkeys(added, next(iter(self._tasks.values())))
+        sampling.on_added(added)
+        return added
+
     def _mend(self) -> str | None:
         """Return why another attempt is needed, if one is."""
         training = self._server.training
@@ -267,7 +317,7 @@ class Collector:
         reasons = [self._mend_lanes(), self._mend_cohort(), self._mend_blinders()]
         return next(filter(None, reasons), None)
 
-    def _send_again(self, reason: str, recalled: Sequence[Peer] = ()) -> None:
+    def _send_again(self, reason: str, added: Sequence[Peer] = ()) -> None:
         if len(self.attempts) == m.MAX_ATTEMPTS:
             raise PhaseFailed(f"{reason}, in {m.MAX_ATTEMPTS} attempts")
         if self._liveness.keeps_one_of_each(self.attempts):
@@ -277,9 +327,9 @@ class Collector:
         ):
             raise PhaseFailed("all its blinders, or their secrets, were lost")
         logger.info("The nodes send their updates again, as %s.", reason)
-        for peer in recalled:
-            del self._dropped[peer]
-        self._send([*self.intake.present, *recalled], self._job.timeout)
+        for peer in added:
+            self._dropped.pop(peer, None)
+        self._send([*self.intake.present, *added], self._job.timeout)
         self.wait()
 
     @property
@@ -291,7 +341,7 @@ class Collector:
             return
         if self.phase is m.Phase.SUM:
             raise PhaseFailed(f"only {present} of {self._needed} nodes contributed")
-        raise PhaseFailed(f"only {present} nodes contributed, and min_cohort is {self._needed}")
+        raise TooFew(f"only {present} nodes contributed, and min_cohort is {self._needed}")
 
     def _mend_lanes(self) -> str | None:
         intake = self.intake

@@ -47,7 +47,11 @@ class Server:
         )
         self.link = Link(transport, self.terms, key.public if key else None)
         self.directory = Directory(
-            self.link, settings.patience, settings.name_of, settings.wants_attachments
+            self.link,
+            settings.patience,
+            settings.timeout,
+            settings.name_of,
+            settings.wants_attachments,
         )
         self.enrolment = Enrolment(self.directory)
 

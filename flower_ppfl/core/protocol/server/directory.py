@@ -26,14 +26,21 @@ class Directory:
     """The nodes that the server knows, by identity and by node id, and the waiting for them."""
 
     def __init__(
-        self, link: Link, patience: float, name_of: Callable[[bytes], str], wants_attachments: bool
+        self,
+        link: Link,
+        patience: float,
+        timeout: float,
+        name_of: Callable[[bytes], str],
+        wants_attachments: bool,
     ) -> None:
         self.link, self.patience, self._name_of = link, patience, name_of
+        self._timeout, self._longer_wait = timeout, 0.0
         self._greeting = Dispatch(m.Greet(wants_attachments))
         self._by_identity: dict[bytes, Peer] = {}
         self._by_node_id: dict[int, Peer] = {}
         self._identity_changed: dict[int, int] = {}
-        self._visible: set[int] = set()
+        self._visible: dict[int, None] = {}
+        """In the order that Flower gave."""
 
     @property
     def ready(self) -> list[Peer]:
@@ -60,6 +67,19 @@ class Directory:
             self.link.transport.simulated or any(p.large_state for p in self._by_identity.values())
         )
 
+    def reply_seconds(self, share: float = 1) -> float:
+        """Return how long to wait for a brief answer: a share of patience, or more for busy nodes.
+
+        A SuperNode takes one message at a time, so another run's training can keep ours waiting.
+        """
+        seen = min(2 * self.link.slowest, self._timeout)
+        return max(share * self.patience, seen, self._longer_wait)
+
+    def in_flowers_order(self, peers: Iterable[Peer]) -> list[int]:
+        """Return their node ids so that a seeded sample of them is the one of plain Flower."""
+        wanted = {peer.node_id for peer in peers}
+        return [node_id for node_id in self._visible if node_id in wanted]
+
     def find(self, identity: bytes) -> Peer | None:
         return self._by_identity.get(identity)
 
@@ -68,7 +88,7 @@ class Directory:
 
     def look(self) -> None:
         """Note who has left."""
-        self._visible = self.link.transport.node_ids()
+        self._visible = dict.fromkeys(self.link.transport.node_ids())
         for peer in self._by_identity.values():
             if peer.node_id not in self._visible:
                 peer.standing.disappeared()
@@ -91,7 +111,7 @@ class Directory:
                 Peer(n, self._by_node_id.setdefault(n, Peer(n)).standing) for n in sorted(due)
             ]
             trip = self.link.send("greet", dict.fromkeys(callers, self._greeting))
-            answers = dict(self.link.receive(trip, self.patience, rolling=True))
+            answers = dict(self.link.receive(trip, self.reply_seconds(), rolling=True))
             for caller in callers:
                 if isinstance(answer := answers[caller], Received):
                     self._admit(caller.node_id, answer.result, trip.started)
@@ -110,17 +130,27 @@ class Directory:
     ) -> Iterator[int]:
         """The one way to ask again: yield each try's number, and between tries pause and greet.
 
-        There are ``count`` tries, and if ``patient`` more until patience runs out. The ``awaited``
-        nodes are greeted even if they are backed off. None stands for all nodes.
+        There are ``count`` tries. If ``patient``, more follow until patience runs out, or up to the
+        run's timeout while one of the ``awaited`` nodes is connected and silent. Those are greeted
+        even if they are backed off. None stands for all nodes.
         """
         transport = self.link.transport
-        deadline = transport.now() + self.patience
-        for number in itertools.count(1):
-            yield number
-            if number >= count and not (patient and transport.now() <= deadline):
-                return
-            transport.sleep(_PAUSE_SECONDS)
-            self.refresh(needed=awaited is None, awaited=awaited or ())
+        started = transport.now()
+        try:
+            for number in itertools.count(1):
+                yield number
+                waited = transport.now() - started
+                silent = [peer for peer in self.connected if peer.standing.silent]
+                busy = patient and any(awaited is None or peer in awaited for peer in silent)
+                limit = max(self.patience, self._timeout if busy else 0)
+                if number >= count and not (patient and waited <= limit):
+                    return
+                # A busy node answers only a request that we wait for long enough, so waits double.
+                self._longer_wait = min(waited, limit - waited) if busy else 0
+                transport.sleep(_PAUSE_SECONDS)
+                self.refresh(needed=awaited is None, awaited=awaited or ())
+        finally:
+            self._longer_wait = 0
 
     def wait_until(self, done: Callable[[], bool], awaited: Collection[Peer]) -> bool:
         """Keep greeting these nodes until they are enough, or patience runs out."""
@@ -143,7 +173,7 @@ class Directory:
         )
         for number in self.tries(awaited=waiting):
             # Short waits come first, so that a message which a restart swallowed costs little.
-            timeout = self.patience * min(1, number / FEWEST_TRIES) + work_seconds
+            timeout = self.reply_seconds(min(1, number / FEWEST_TRIES)) + work_seconds
             answers |= link.ask(step, {p: dispatches[p] for p in waiting if p.ready}, timeout)
             waiting[:] = [p for p in waiting if p not in optional and _may_yet_answer(answers[p])]
             if not waiting:

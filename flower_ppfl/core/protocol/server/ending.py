@@ -24,7 +24,11 @@ def end_session(server: Server, involved: Collection[Peer], *, wait: bool) -> No
         if wait and not all(peer.ready for peer in involved):
             directory.refresh()  # A missing node may have restarted under a new id.
     peers = [p for p in directory.connected if p in involved or p.holdings.attachments]
-    trip = link.send("end", dict.fromkeys(peers, Dispatch(m.End(None))))
+    # Silent nodes have had their time, so they are told and not waited for.
+    link.send("end", {peer: Dispatch(m.End(None)) for peer in peers if peer.standing.silent})
+    trip = link.send(
+        "end", {peer: Dispatch(m.End(None)) for peer in peers if not peer.standing.silent}
+    )
     if wait:
         list(link.receive(trip, min(directory.patience, _LAST_REPLY_SECONDS), rolling=True))
     by_failure = defaultdict(list)

@@ -80,7 +80,7 @@ class Enrolment:
             if self._is_hopeless(needed, tries):
                 break
             if problem != reported and directory.ready:
-                logger.info("Waiting for nodes, for up to %d s. %s", directory.patience, problem)
+                logger.info("Waiting for nodes. %s", problem)
         raise self._error(problem)
 
     @property
@@ -90,7 +90,7 @@ class Enrolment:
     def _try_to_prepare(self, needed: int, keep: Collection[Peer], blinded: bool) -> str | None:
         while True:
             if len(self._candidates) < needed:
-                return self._too_few(len(self._candidates), needed)
+                return self._too_few(len(self._candidates), needed, blinded)
             if (key_id := self.link.key_id) and not any(p.has_key for p in self.directory.ready):
                 return (
                     "No connected node holds the model key. Start a node that has "
@@ -110,7 +110,7 @@ class Enrolment:
                 "The key is closed, so it is not passed on, and too few nodes hold it. Restore "
                 "key.sqlite on another node, or call flower_ppfl.load_model() on one that has it."
             )
-        return self._too_few(present, needed)
+        return self._too_few(present, needed, blinded)
 
     def _forget_former_blinders(self) -> None:
         """Drop their grants, or in time the server would hold one for each pair of nodes."""
@@ -148,7 +148,8 @@ class Enrolment:
             )
             for peer, (key_for, secrets_for) in wanted.items()
         }
-        for peer, answer in self.link.ask("enrol", dispatches, self.directory.patience).items():
+        answers = self.link.ask("enrol", dispatches, self.directory.reply_seconds())
+        for peer, answer in answers.items():
             failure = (
                 self._take_grants(peer, answer.result, *wanted[peer])
                 if isinstance(answer, Received)
@@ -217,9 +218,17 @@ class Enrolment:
             problem + "".join(lines)
         )
 
-    def _too_few(self, present: int, needed: int) -> str:
+    def _too_few(self, present: int, needed: int, blinded: bool) -> str:
+        if not blinded:
+            return (
+                f"This step needs {needed} of the training nodes that hold the model key, and has "
+                f"{present}. Start those nodes again and resume, or call flower_ppfl.load_model() "
+                "on one that has the model."
+            )
         min_cohort, population = self.link.terms.min_cohort, self.directory.population
         shortfall = f"The run needs {needed} training nodes and has {present}"
+        if any(why.cause is Fault.SILENT for why in self.left_out.values()):
+            return f"{shortfall}. If another run keeps the silent nodes busy, raise timeout."
         if present + len(self.left_out) >= needed:
             return f"{shortfall}. Mend the nodes that are left out."
         if population is not None:

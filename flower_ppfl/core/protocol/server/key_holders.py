@@ -39,8 +39,11 @@ def save(server: Server, model: GlobalModel, peers: Sequence[Peer], *, end: bool
             for peer, delivery, bodies in deliveries(server, model, waiting, for_work=False)
         }
         waiting = []
-        for peer, answer in server.link.ask("save", dispatches, server.settings.timeout).items():
+        trip = server.link.send("save", dispatches)
+        for peer, answer in server.link.receive(trip, server.settings.timeout):
             votes.note(peer, answer)
+            if votes.majority(quorum) is not None:  # From here on, a node that hangs costs little.
+                trip.grace = server.directory.reply_seconds()
             _note(server, peer, "save", answer)
             if isinstance(answer, Failure) and answer.cause in _WORTH_REPEATING:
                 waiting.append(peer)

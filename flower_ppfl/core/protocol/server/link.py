@@ -1,7 +1,7 @@
 """Trips to the nodes: orders go out as requests, and only authentic results come back."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -28,6 +28,7 @@ _RESULTS: dict[type, Any] = {
     m.Close: m.Closed,
     m.Disclose: m.Disclosed,
 }
+_BRIEF = (m.Greet, m.Enrol, m.Unblind, m.Close)
 
 
 class Transport(Protocol):
@@ -37,7 +38,7 @@ class Transport(Protocol):
     def simulated(self) -> bool:
         """Whether all nodes run in Flower's simulation, and so start together and run alike."""
 
-    def node_ids(self) -> set[int]: ...
+    def node_ids(self) -> list[int]: ...
 
     def now(self) -> float: ...
 
@@ -47,9 +48,9 @@ class Transport(Protocol):
         """Send each packet, inside its carrier if it has one. Return each message id's node."""
 
     def receive(
-        self, pending: Mapping[str, int], timeout: float, rolling: bool
+        self, pending: Mapping[str, int], deadline: Callable[[], float]
     ) -> Iterator[tuple[int, m.Packet | Failure]]:
-        """Yield one reply for each message. A rolling timeout starts afresh at each reply."""
+        """Yield one reply for each message. The deadline may move with each reply."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,6 +99,10 @@ class Trip:
     asked: dict[int, _Asked]
     pending: dict[str, int]
     bytes_sent: int
+    brief: bool
+    """Whether its orders take a node little time, once the node gets to them."""
+    grace: float | None = None
+    """With this, the wait ends so long after the last reply, whatever the timeout."""
 
 
 @dataclass
@@ -110,6 +115,8 @@ class Link:
     round: int = 0
     """The one being played. Back-offs are counted in rounds."""
     steps: list[Step] = field(default_factory=list)
+    slowest: float = 0
+    """The longest wait that ended in the answer to a brief order."""
 
     @property
     def key_id(self) -> bytes | None:
@@ -137,23 +144,35 @@ class Link:
                 peer, digest("envelope", head), expected, attachments, bool(grant)
             )
         pending = self.transport.send(packets) if packets else {}
-        return Trip(
-            step, started, asked, pending, sum(packet.size for packet, _ in packets.values())
-        )
+        size = sum(packet.size for packet, _ in packets.values())
+        brief = all(isinstance(dispatch.order, _BRIEF) for dispatch in dispatches.values())
+        return Trip(step, started, asked, pending, size, brief)
 
     def receive(
         self, trip: Trip, timeout: float, *, rolling: bool = False
     ) -> Iterator[tuple[Peer, Received[Any] | Failure]]:
-        """Yield each node's answer as it arrives, so that the caller can let it go."""
+        """Yield each node's answer as it arrives, so that the caller can let it go.
+
+        A ``rolling`` timeout starts afresh at each reply.
+        """
         if not trip.asked:
             return
-        started, received = self.transport.now(), 0
+        started = last = self.transport.now()
+        received, trip.grace = 0, timeout if rolling else trip.grace
+
+        def deadline() -> float:
+            return started + timeout if trip.grace is None else last + trip.grace
+
         for node_id in trip.asked.keys() - trip.pending.values():
             yield trip.asked[node_id].peer, Failure(Fault.OFFLINE)
-        for node_id, reply in self.transport.receive(trip.pending, timeout, rolling):
+        for node_id, reply in self.transport.receive(trip.pending, deadline):
             asked = trip.asked[node_id]
             received += reply.size if isinstance(reply, m.Packet) else 0
             answer = _read(asked, reply) if isinstance(reply, m.Packet) else reply
+            asked.peer.standing.note_silence(answer == Failure(Fault.SILENT))
+            if trip.brief and isinstance(answer, Received):
+                self.slowest = max(self.slowest, self.transport.now() - last)
+            last = self.transport.now()
             if isinstance(answer, Received):
                 asked.peer.holdings.note_received(asked.attachments)
                 if asked.granted:

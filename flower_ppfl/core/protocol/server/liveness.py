@@ -68,6 +68,7 @@ class Liveness:
         )
 
     def _receive(self, probe: Trip) -> None:
-        for peer, failure in self._directory.receive_probe(probe, self._directory.patience).items():
+        seconds = self._directory.reply_seconds()
+        for peer, failure in self._directory.receive_probe(probe, seconds).items():
             vital = failure.cause is not Fault.OFFLINE
             self._directory.link.note_failure(peer, "greet", failure, vital=vital)

@@ -15,6 +15,14 @@ class PhaseFailed(PpflError):
     """Its text completes the sentence "The round failed, because"."""
 
 
+class TooFew(PhaseFailed):
+    """Fewer nodes have an update than a cohort needs."""
+
+
+class Dominated(PhaseFailed):
+    """The mean would be little else than one node's update."""
+
+
 class Spoiled(PhaseFailed):
     """The sum is not that of well-formed uploads, or has moved the model too far."""
 
@@ -38,6 +46,15 @@ class Task:
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """Says that a job's nodes were drawn at random, so that others would do as well."""
+
+    in_groups: bool
+    on_added: Callable[[Sequence[Peer]], object] = lambda peers: None
+    """Hears of the nodes that are added, before they are sent work."""
+
+
+@dataclass(frozen=True)
 class Job:
     """What the app's server wants of one phase."""
 
@@ -49,6 +66,8 @@ class Job:
     attachment: bytes = b""
     objection: Callable[[Collection[float]], str] = lambda weights: ""
     """Says why the strategy cannot use a cohort with these weights, if it cannot."""
+    sampling: Sampling | None = None
+    """With this, a cohort that is too small or dominated gets more nodes."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,7 +1,6 @@
 """A session from top to bottom. It holds every rule on what the server may read."""
 
 from flower_ppfl.core.ciphers.cipher import choose_cipher, describe_cipher
-from flower_ppfl.core.ciphers.sizing import MAX_NODES
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.models import GlobalModel, distance
 from flower_ppfl.core.protocol.outcome import Arrays
@@ -63,15 +62,12 @@ class Session:
         self.server.enrolment.prepare(max(needed, self.server.terms.min_cohort))
         return self.server.enrolment.trainers
 
-    def sample(self, count: int, *, in_groups: bool) -> list[Peer]:
+    def draw_groups(self, count: int) -> list[Peer]:
         """Draw at least so many of the nodes that can work, as far as a cohort holds them."""
-        trainers = {peer.identity: peer for peer in self.server.enrolment.trainers}
-        if in_groups:
-            size = self.server.terms.min_cohort
-            drawn = groups.draw(self.training.groups, list(trainers), count, size)
-        else:
-            drawn = groups.shuffled(list(trainers))[:count]
-        return [trainers[node] for node in drawn[:MAX_NODES]]
+        peers = sorted(self.server.enrolment.trainers, key=lambda peer: peer.node_id)
+        trainers, size = {peer.identity: peer for peer in peers}, self.server.terms.min_cohort
+        drawn = groups.draw(self.training.groups, list(trainers), count, size)
+        return [trainers[node] for node in drawn]
 
     # A round.
 

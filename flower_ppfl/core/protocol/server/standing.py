@@ -18,6 +18,10 @@ class Fault(Enum):
         "its ClientApp failed outside BlindedPaillierMod, lacks the mod, or has no handler for the "
         "message; its log has the error"
     )
+    NO_APP = (
+        "Flower could not load its ClientApp, so the app or a package that it imports, such as "
+        "flower-ppfl, is missing on that node; its log has the error"
+    )
     UNPROTECTED = "it answered in the clear, so its ClientApp does not have BlindedPaillierMod"
     GARBLED = "its reply was malformed"
     VERSION = "it has another release of flower-ppfl"
@@ -76,6 +80,7 @@ _CONSEQUENCES: dict[Consequence, tuple[Reason | Fault, ...]] = {
         *(Reason.NO_KEY, Reason.NO_SECRETS, Reason.TOO_LATE, Reason.BLINDERS),
     ),
     Consequence.BACK_OFF: (
+        Fault.NO_APP,
         *(Fault.UNPROTECTED, Fault.VERSION, Fault.OTHER_INPUTS, Reason.INPUTS, Reason.STORAGE),
         *(Reason.BAD_CONFIG, Reason.MIN_COHORT, Reason.LOOSENED, Reason.WEIGHT_KEY),
     ),
@@ -108,6 +113,8 @@ class Standing:
     """The last one."""
     setbacks: int = 0
     """How often it has stopped being ready. Blinders are chosen by this."""
+    silent: bool = False
+    """Whether its last request went unanswered. If it is connected, it is busy or hangs."""
     accusers: set[bytes] = field(default_factory=set)
     """The blinders that have found its MAC bad."""
     _until: int = 0
@@ -134,6 +141,9 @@ class Standing:
     def succeeded(self, step: str) -> None:
         del self._in_a_row[step]
         self._last.pop(step, None)
+
+    def note_silence(self, silent: bool) -> None:
+        self.silent = silent
 
     def accused_by(self, blinder: bytes) -> None:
         self.accusers.add(blinder)
