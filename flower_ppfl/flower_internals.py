@@ -48,10 +48,6 @@ def content_hash(record: Any) -> str:
     return str(record.object_id)
 
 
-def set_reply_to(reply: Any, message_id: str) -> None:
-    vars(reply.metadata)["_reply_to_message_id"] = message_id
-
-
 def set_message_id(message: Any, message_id: str) -> None:
     vars(message.metadata)["_message_id"] = message_id
 

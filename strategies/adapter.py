@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from flwr.app import ArrayRecord
 
 from flower_ppfl.core.protocol.messages import Phase
-from flower_ppfl.core.protocol.server.collection import Task
+from flower_ppfl.core.protocol.server.phases import Task
 from flower_ppfl.flower_internals import is_flowers
 from flower_ppfl.strategies.aggregation import Aggregation
 from flower_ppfl.strategies.cohort import Cohort
@@ -105,7 +105,7 @@ class Adapter(ABC, Generic[Reply]):
         self._report_late_evaluations()
         if not cohort.members:
             return cohort, ArrayRecord()
-        self._cohorts[Phase.TRAIN], self._aggregation = cohort, Aggregation(self._run, cohort)
+        self._cohorts[Phase.TRAIN], self._aggregation = cohort, Aggregation(self._run)
         return cohort, self._aggregation.in_reply
 
     def _conclude(self, model: ArrayRecord | None) -> ArrayRecord | None:

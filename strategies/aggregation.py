@@ -8,7 +8,6 @@ from flwr.app import ArrayRecord
 from flower_ppfl.errors import HiddenValueError
 from flower_ppfl.flower_records import to_record, view_arrays
 from flower_ppfl.strategies import hidden
-from flower_ppfl.strategies.cohort import Cohort
 from flower_ppfl.strategies.optimisers import conformed, widened
 from flower_ppfl.strategies.run import Run
 
@@ -19,9 +18,12 @@ class Aggregation:
     The mean is None where the server may not read it, and a stand-in then takes its place.
     """
 
-    def __init__(self, run: Run, cohort: Cohort) -> None:
-        self._run, self._mean, self._layout = run, cohort.collection.mean, cohort.collection.layout
-        self._candidate = run.session.training.newest
+    def __init__(self, run: Run) -> None:
+        pending = run.training.pending
+        assert pending is not None
+        assert pending.model is not None
+        self._run, self._mean, self._layout = run, pending.mean, pending.model.layout
+        self._candidate = run.training.newest
         self._computed = False
         """Whether Flower was given arrays to compute on."""
 

@@ -11,8 +11,8 @@ from flower_ppfl.core.protocol.messages import Metric, Phase, Record
 from flower_ppfl.core.protocol.metrics import Form
 from flower_ppfl.core.protocol.outcome import Metrics
 from flower_ppfl.core.protocol.outline import public_values
-from flower_ppfl.core.protocol.server.collection import Collection
 from flower_ppfl.core.protocol.server.peer import Peer
+from flower_ppfl.core.protocol.server.phases import Tally
 from flower_ppfl.errors import HiddenValueError
 from flower_ppfl.logs import logger
 from flower_ppfl.strategies.hidden_metrics import Hidden, Reading
@@ -34,7 +34,7 @@ class RecordOutline:
 class Cohort:
     """The nodes whose values one phase added up: their weights, their totals and their replies."""
 
-    collection: Collection
+    tally: Tally
     server_round: int
     """As the strategy's loop counts."""
     metric_name: Callable[[str, str], str]
@@ -44,43 +44,43 @@ class Cohort:
 
     @property
     def phase(self) -> Phase:
-        return self.collection.phase
+        return self.tally.phase
 
     @property
     def members(self) -> list[Peer]:
-        return [] if self.collection.problem else list(self.collection.uploads)
+        return [] if self.tally.problem else list(self.tally.uploads)
 
     @property
     def weights(self) -> list[float]:
-        weights = self.collection.weights.values() if self.members else ()
+        weights = self.tally.weights.values() if self.members else ()
         return [int(w) if w.is_integer() and w < _INTEGERS else w for w in weights]
 
     @property
     def failures(self) -> dict[Peer, str]:
         """Why each other node that was asked is not a member."""
-        c = self.collection
+        tally, problem = self.tally, self.tally.problem
         lost = dict.fromkeys(
-            c.uploads if c.problem else (), f"the round failed, because {c.problem}"
+            tally.uploads if problem else (), f"the round failed, because {problem}"
         )
-        return lost | {peer: str(why) for peer, why in c.dropped.items()}
+        return lost | {peer: str(why) for peer, why in tally.dropped.items()}
 
     @property
     def means(self) -> dict[str, Any]:
-        return {name: t.value for name, t in self.collection.totals.items() if t.form is Form.MEAN}
+        return {name: t.value for name, t in self.tally.totals.items() if t.form is Form.MEAN}
 
     @property
     def counts(self) -> set[str]:
-        return {name for name, t in self.collection.totals.items() if t.form is Form.SUM}
+        return {name for name, t in self.tally.totals.items() if t.form is Form.SUM}
 
     @property
     def summary(self) -> Metrics:
         """What the journal keeps."""
-        totals = self.collection.totals.items()
+        totals = self.tally.totals.items()
         blinded = {n if t.form is Form.MEAN else f"{n} (sum)": t.value for n, t in totals}
         public = [
             {
                 self.metric_name(record.name, key): value
-                for record in self.collection.uploads[peer].records
+                for record in self.tally.uploads[peer].records
                 for key, value in public_values(record).items()
             }
             for peer in self.members
@@ -89,8 +89,8 @@ class Cohort:
 
     def outlines(self, reading: Reading) -> Iterator[list[RecordOutline]]:
         """Yield the records of each member's reply."""
-        weights, weight_key = self.weights, self.collection.job.weight_key
-        cohort_weight, totals = sum(weights), self.collection.totals
+        weights, weight_key = self.weights, self.tally.job.weight_key
+        cohort_weight, totals = sum(weights), self.tally.totals
 
         @cache
         def columns(key: str, metric: Metric) -> Column | list[Column]:
@@ -100,7 +100,7 @@ class Cohort:
             return each[0] if metric.length is None else each[: metric.length]
 
         for member, (peer, weight) in enumerate(zip(self.members, weights, strict=True)):
-            upload = self.collection.uploads[peer]
+            upload = self.tally.uploads[peer]
             blinded, outlines = {metric.name: metric for metric in upload.metrics}, []
             for record in upload.records:
                 public, hidden = public_values(record), {}

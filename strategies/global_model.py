@@ -34,22 +34,23 @@ def altered_model() -> ConfigError:
 
 
 class ModelExchange:
+    """Gives the strategy the training's model as an ArrayRecord, and checks what comes back."""
+
     def __init__(self, session: Session, num_rounds: float, initial: ArrayRecord) -> None:
-        self._session, self._num_rounds = session, num_rounds
+        self._session, self._training, self._num_rounds = session, session.training, num_rounds
+        self._reveal = session.server.terms.reveal
         self._revealed: ArrayRecord | None = None
         self._declined: set[int] = set()
-        self.failed: set[int] = set()
-        """The rounds that did not enter the model."""
         self.ended = False
         # The plain model that the session and the strategy last agreed on.
         self._plain: dict[str, bytes] | None = None if session.training.key else _data(initial)
 
     def newest(self) -> ArrayRecord:
         """Return the global model, or a stand-in where the server cannot read it."""
-        snapshot = self._session.training.newest
+        snapshot = self._training.newest
         if snapshot.model.aggregate:
             return self._revealed or self.stand_in(snapshot)
-        record = to_record(self._session.read_model() or {})
+        record = to_record(self._training.read() or {})
         self._plain = _data(record)
         return record
 
@@ -60,13 +61,13 @@ class ModelExchange:
 
     def is_newest(self, record: ArrayRecord) -> bool:
         source = source_of(record)
-        return source is not None and source.round == self._session.training.newest.round
+        return source is not None and source.round == self._training.newest.round
 
     def can_read(self, server_round: int | None) -> bool:
         """Under "final", reading the last model reveals it."""
-        last = self._session.training.newest.round
+        last = self._training.newest.round
         over = self.ended or last >= self._num_rounds
-        return self._session.terms.reveal is Reveal.FINAL and server_round == last and over
+        return self._reveal is Reveal.FINAL and server_round == last and over
 
     def readable(self, record: ArrayRecord) -> ArrayRecord:
         """Return the model that a stand-in is for, if the server may read it by now."""
@@ -82,13 +83,12 @@ class ModelExchange:
 
     def sent(self, record: ArrayRecord, phase: Phase) -> None:
         """Make the session's model the one that the strategy is using, or refuse it."""
-        session, source = self._session, source_of(record)
-        training = session.training
+        training, source = self._training, source_of(record)
         if source:
             if not is_whole(record, source):
                 raise altered_model()
-            if source.round in self.failed - self._declined:
-                return  # The nodes rejected it, so the last good model takes its place.
+            if source.round in training.rejected.keys() - self._declined:
+                return  # The nodes rejected this model, so the last good model takes its place.
             if source.round == training.good.round and phase is Phase.TRAIN:
                 self._decline()
             newest = training.newest
@@ -96,8 +96,8 @@ class ModelExchange:
                 raise altered_model()
         elif self._revealed and _data(record) == _data(self._revealed):
             return
-        elif _data(record) != self._plain or session.awaits_acceptance:
-            session.accept(view_arrays(record))
+        elif _data(record) != self._plain or training.mean is not None:
+            self._session.accept(view_arrays(record))
             self._plain = _data(record)
         elif training.newest.model.aggregate:
             self._decline()
@@ -105,14 +105,12 @@ class ModelExchange:
                 raise altered_model()
 
     def _decline(self) -> None:
-        if self._session.decline("the wrapped strategy declined the cohort"):
-            self._declined.add(self._session.link.round)
+        if declined := self._session.decline("the wrapped strategy declined the cohort"):
+            self._declined.add(declined.number)
 
     def _read(self, server_round: int) -> ArrayRecord:
         if not self.can_read(server_round):
-            raise EncryptedModelError(
-                _REMEDIES[self._session.terms.reveal].format(round=server_round)
-            )
+            raise EncryptedModelError(_REMEDIES[self._reveal].format(round=server_round))
         if self._revealed is None:
             self._revealed = to_record(self._session.reveal())
         return self._revealed

@@ -9,7 +9,7 @@ from flwr.common import EvaluateRes, FitRes, Parameters
 from flwr.server import LegacyContext
 
 from flower_ppfl.core.protocol.messages import Phase
-from flower_ppfl.core.protocol.server.collection import Task
+from flower_ppfl.core.protocol.server.phases import Task
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.flower_internals import (
     LEGACY_EVALUATE,
@@ -55,7 +55,7 @@ class LegacyAdapter(Adapter[_Result]):
         """Train and evaluate once, as Flower's DefaultWorkflow does."""
         if tasks := self._configure(Phase.TRAIN, number):
             self._fit(number, tasks)
-        if self._run.session.failing:
+        if self._run.failing:
             return
         if not source_of(self.model):
             self._evaluate_centrally(number)
@@ -86,7 +86,7 @@ class LegacyAdapter(Adapter[_Result]):
 
     def _configure(self, phase: Phase, number: int) -> dict[int, Task]:
         model_record, config_record = _RECORDS[phase]
-        clients = TrainersOnly(self._clients, partial(self._run.nodes, phase))
+        clients = TrainersOnly(self._clients, partial(self._run.sampler.nodes, phase))
         instructions = getattr(self._strategy, self.names[phase].configure)(
             server_round=number, parameters=to_parameters(self.model), client_manager=clients
         )
@@ -159,7 +159,7 @@ class LegacyAdapter(Adapter[_Result]):
         if not (at_random and instructions):
             return instructions
         proxies = {proxy.node_id: proxy for proxy in self._clients.all().values()}
-        drawn = self._run.redraw(phase, [proxy.node_id for proxy, _ in instructions])
+        drawn = self._run.sampler.redraw(phase, [proxy.node_id for proxy, _ in instructions])
         return [(proxies[node_id], instructions[0][1]) for node_id in drawn if node_id in proxies]
 
     def _aggregate_metrics(

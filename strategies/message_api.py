@@ -1,7 +1,6 @@
 """The adapter for a strategy of Flower's Message API, which has a loop of its own."""
 
 import copy
-import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from flwr.app import ArrayRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
 from flower_ppfl.core.protocol.messages import Phase
-from flower_ppfl.core.protocol.server.collection import Task
+from flower_ppfl.core.protocol.server.phases import Task
 from flower_ppfl.errors import ConfigError, TrainingError
 from flower_ppfl.flower_records import records_of
 from flower_ppfl.logs import logger
@@ -57,7 +56,7 @@ class MessageAdapter(Adapter[Message]):
     def __init__(self, run: Run, grid: Grid, weight_key: str) -> None:
         super().__init__(run, flowers_loop=has_flowers_own(run.needs.layers[:1], "start"))
         self._weight_key = weight_key
-        self.grid = PhaseGrid(grid, lambda: run.nodes(self._phase), self._play)
+        self.grid = PhaseGrid(grid, lambda: run.sampler.nodes(self._phase), self._play)
         self._phase = Phase.TRAIN
         self.configured = 0
         """The last round that the strategy's loop asked to configure."""
@@ -107,7 +106,7 @@ class MessageAdapter(Adapter[Message]):
         if phase is Phase.TRAIN:
             self.configured = server_round
             self._forget_training()
-        self._withheld = self.catching_up or (phase is Phase.EVALUATE and self._run.session.failing)
+        self._withheld = self.catching_up or (phase is Phase.EVALUATE and self._run.failing)
         if self._withheld:
             return []
         try:
@@ -147,11 +146,13 @@ class MessageAdapter(Adapter[Message]):
         core, fraction, minimum = self._needs.core, FRACTIONS[phase], MINIMUMS[phase][0]
         if grid is not self.grid or not getattr(core, fraction):
             return list(flowers(*arguments))
-        nodes = self._run.nodes(phase)
+        sampler = self._run.sampler
+        if not sampler.draws_groups(phase):
+            messages = list(flowers(*arguments))
+            return messages[: len(sampler.redraw(phase, [m.metadata.dst_node_id for m in messages]))]
+        nodes = sampler.nodes(phase)
         wanted = max(int(len(nodes) * getattr(core, fraction)), getattr(core, minimum))
-        if len(nodes) < max(wanted, core.min_available_nodes):
-            return list(flowers(*arguments))  # The nodes are not enrolled yet, so Flower waits.
-        drawn = self._run.redraw(phase, random.sample(nodes, wanted))
+        drawn = sampler.redraw(phase, nodes[:wanted])
         shown = PhaseGrid(grid, lambda: sorted({*nodes, *drawn}), self._play)
         # Flower logs how many nodes it samples, so it is made to sample as many as were drawn.
         with self._overriding({fraction: sys.float_info.min, minimum: len(drawn)}):

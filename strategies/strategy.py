@@ -122,7 +122,7 @@ class BlindedPaillierStrategy(Strategy):
                 run, adapter, run.models.newest() if run.resumed else initial, arguments
             )
             arrays = getattr(result, "arrays", None)
-            if arrays and run.session.awaits_acceptance:
+            if arrays and run.training.mean is not None:
                 run.models.sent(arrays, Phase.TRAIN)
             adapter.finish()
         if isinstance(result, Result):
@@ -175,7 +175,7 @@ class _CentralEvaluation:
         if run.first_round > 1 and server_round < run.first_round and not run.models.ended:
             self.skipped = run.first_round > run.num_rounds  # No round is left to evaluate.
             return None
-        if not self._function or run.session.failing:
+        if not self._function or run.failing:
             return None
         self.skipped = source is not None and not run.models.can_read(source.round)
         if self.skipped:

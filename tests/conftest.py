@@ -1,6 +1,7 @@
 import atexit
 import itertools
 import os
+import random
 import shutil
 import sys
 import tempfile
@@ -74,6 +75,11 @@ def ppfl_home(tmp_path, monkeypatch):
     home = tmp_path / "ppfl-home"
     monkeypatch.setenv("FLOWER_PPFL_HOME", str(home))
     return home
+
+
+@pytest.fixture(autouse=True)
+def _seeded_sampling():
+    random.seed(0)  # Flower and the server draw their nodes with it.
 
 
 @pytest.fixture(scope="session")

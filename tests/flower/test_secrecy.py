@@ -165,7 +165,7 @@ class Eavesdropper:
             INITIAL,
             body,
             [self.member.weight],
-            context=header.attempt.id,
+            context=header.origin.id,
             check_key=check.key,
             check_mask=check.mask,
         )

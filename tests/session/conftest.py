@@ -50,6 +50,5 @@ _QUICKER = [
 
 @pytest.fixture(autouse=True)
 def _quicker(monkeypatch):
-    random.seed(0)  # The server samples with it.
     for owner, name, replacement in _QUICKER:
         monkeypatch.setattr(owner, name, replacement)

@@ -28,6 +28,7 @@ class Session:
 
     def __init__(self, server: Server) -> None:
         self.server, self.training = server, server.training
+        self.enrolled = False
         self.evaluations: list[Tally] = []
         """Those that are done. The caller takes them from here."""
         self._queued: Collector | None = None
@@ -51,6 +52,7 @@ class Session:
                 )
             key.stage = Stage.OPEN
         training.save()
+        self.enrolled = True
         self._log_start(key)
         if not server.hidden and training.newest.model.aggregate:  # The run has loosened `reveal`.
             verdicts.verify(server)
