@@ -14,7 +14,7 @@ from flower_ppfl.clients import replies
 from flower_ppfl.clients.privacy import NoiseOption, protect, refuse_if_protected
 from flower_ppfl.core import storage
 from flower_ppfl.core.ciphers.streams import digest
-from flower_ppfl.core.protocol.messages import Phase, Reason, Record, Work
+from flower_ppfl.core.protocol.messages import Outline, Phase, Reason, Work
 from flower_ppfl.core.protocol.models import distance
 from flower_ppfl.core.protocol.node.policy import Refused
 from flower_ppfl.core.protocol.outcome import Arrays, Outcome
@@ -49,6 +49,8 @@ def plain_type(message_type: str) -> str:
 
 @dataclass(repr=False)
 class AppHost:
+    """The protocol's `Host`: it calls the app, and decides what of its reply may leave."""
+
     message: Message
     context: Context
     call_next: Callable[[Message, Context], Message]
@@ -124,7 +126,7 @@ class AppHost:
         if self.message.metadata.message_type.partition(".")[0] != attempt.phase:
             raise Refused(Reason.MALFORMED, "the order came in a message of the wrong type")
         replies.require_public_weight(order, self.options.public)
-        outline: list[Record] = []
+        outline: list[Outline] = []
         limit = options.max_change if attempt.phase is Phase.TRAIN else None
         received = {} if limit is None else dict(model)
 

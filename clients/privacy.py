@@ -16,7 +16,7 @@ from flower_ppfl.noise.caps import PREFIX
 from flower_ppfl.noise.dp_sgd import RECORD_COUNT, protecting_records
 from flower_ppfl.noise.reply import as_sent, forms_of
 from flower_ppfl.noise.sampling import add_gaussian
-from flower_ppfl.noise.spending import Plan
+from flower_ppfl.noise.spending import SpendingPlan
 from flower_ppfl.noise.update import check_shareable, noised_model
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class DpSgdRound:
     """What `protect` and `private_batches` tell each other while a train function runs."""
 
     settings: DpSgd
-    plan: Plan
+    plan: SpendingPlan
     ledger: Ledger
     run: str
     public_size: int | None

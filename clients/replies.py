@@ -7,7 +7,7 @@ from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
-from flower_ppfl.core.protocol.messages import Phase, Reason, Record, RecordKind, Work
+from flower_ppfl.core.protocol.messages import Outline, Phase, Reason, RecordKind, Work
 from flower_ppfl.core.protocol.metrics import as_list
 from flower_ppfl.core.protocol.node.policy import Refused
 from flower_ppfl.core.protocol.outcome import Arrays, Outcome
@@ -80,7 +80,7 @@ def has_values(outcome: Outcome) -> bool:
     return bool(outcome.metrics) or any(map(public_values, outcome.records))
 
 
-def without_values(records: Sequence[Record], weight_key: str) -> tuple[Record, ...]:
+def without_values(records: Sequence[Outline], weight_key: str) -> tuple[Outline, ...]:
     """Return the outline of a reply of which only the noised model and a weight leave."""
     return tuple(
         replace(
@@ -130,12 +130,12 @@ def _arrays(record: ArrayRecord) -> Arrays:
 
 def _outline(
     name: str, kind: RecordKind, values: Mapping[str, Any], public: Collection[str]
-) -> Record:
+) -> Outline:
     shown = {key: value for key, value in values.items() if key in public}
-    return Record(name, kind, pack_public(shown), tuple(key for key in values if key not in shown))
+    return Outline(name, kind, pack_public(shown), tuple(key for key in values if key not in shown))
 
 
-def _metrics(content: RecordDict, public: Collection[str]) -> tuple[dict[str, Any], list[Record]]:
+def _metrics(content: RecordDict, public: Collection[str]) -> tuple[dict[str, Any], list[Outline]]:
     metrics: dict[str, Any] = {}
     records = []
     for name, record in content.items():
@@ -147,20 +147,20 @@ def _metrics(content: RecordDict, public: Collection[str]) -> tuple[dict[str, An
                 )
             metrics |= {key: record[key] for key in outline.hidden}
         elif isinstance(record, ArrayRecord):
-            records.append(Record(name, RecordKind.ARRAYS, None, ()))
+            records.append(Outline(name, RecordKind.ARRAYS, None, ()))
         elif name in public:
             records.append(_outline(name, RecordKind.CONFIG, record, record))
         else:
             logger.debug(
                 "The record %r stays on the node, as the mod's public option lacks it.", name
             )
-            records.append(Record(name, RecordKind.CONFIG, None, ()))
+            records.append(Outline(name, RecordKind.CONFIG, None, ()))
     return metrics, records
 
 
 def _legacy_metrics(
     content: RecordDict, prefix: str, public: Collection[str]
-) -> tuple[dict[str, Any], list[Record]]:
+) -> tuple[dict[str, Any], list[Outline]]:
     status, weight, loss, reported = legacy_result(content, prefix)
     if status["code"] != 0:
         raise Refused(Reason.APP_FAILED, str(status["message"]))

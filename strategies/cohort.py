@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from flower_ppfl.core.protocol import metrics
-from flower_ppfl.core.protocol.messages import Metric, Phase, Record
+from flower_ppfl.core.protocol.messages import Metric, Outline, Phase
 from flower_ppfl.core.protocol.metrics import Form
 from flower_ppfl.core.protocol.outcome import Metrics
 from flower_ppfl.core.protocol.outline import public_values
@@ -22,10 +22,10 @@ _INTEGERS = 2**63
 
 
 @dataclass(frozen=True)
-class RecordOutline:
+class KnownRecord:
     """One record of one member's reply, as far as the server has it."""
 
-    record: Record
+    record: Outline
     public: dict[str, Any]
     hidden: dict[str, Hidden]
 
@@ -87,7 +87,7 @@ class Cohort:
         ]
         return blinded | weighted_means(public, self.weights)
 
-    def outlines(self, reading: Reading) -> Iterator[list[RecordOutline]]:
+    def outlines(self, reading: Reading) -> Iterator[list[KnownRecord]]:
         """Yield the records of each member's reply."""
         weights, weight_key = self.weights, self.tally.job.weight_key
         cohort_weight, totals = sum(weights), self.tally.totals
@@ -111,7 +111,7 @@ class Cohort:
                     else:
                         own = columns(key, blinded[name]) if name in blinded else None
                         hidden[key] = Hidden(key, own, member, weight, reading)
-                outlines.append(RecordOutline(record, public, hidden))
+                outlines.append(KnownRecord(record, public, hidden))
             yield outlines
 
     def explain_absence(self, names: Sequence[str]) -> None:

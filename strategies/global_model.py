@@ -9,7 +9,7 @@ from flower_ppfl.core.protocol.server.session import Session
 from flower_ppfl.core.protocol.server.training import Snapshot
 from flower_ppfl.errors import ConfigError, EncryptedModelError
 from flower_ppfl.flower_records import to_record, view_arrays
-from flower_ppfl.strategies.hidden import Source, hidden_arrays, is_whole, source_of
+from flower_ppfl.strategies.hidden import HiddenModel, hidden_arrays, is_whole, source_of
 
 _REMEDIES = {
     Reveal.NEVER: (
@@ -56,7 +56,7 @@ class ModelExchange:
 
     def stand_in(self, snapshot: Snapshot) -> ArrayRecord:
         return hidden_arrays(
-            snapshot.model.layout, Source(partial(self._read, snapshot.round), snapshot.round)
+            snapshot.model.layout, HiddenModel(partial(self._read, snapshot.round), snapshot.round)
         )
 
     def is_newest(self, record: ArrayRecord) -> bool:

@@ -24,7 +24,7 @@ _UPDATE_REMEDY = (
 
 
 @dataclass(eq=False)
-class Source:
+class HiddenModel:
     """The model that some stand-ins stand for. ``read`` returns it, or raises."""
 
     read: Callable[[], ArrayRecord]
@@ -35,13 +35,13 @@ def _no_update() -> NoReturn:
     refuse(EncryptedModelError(_UPDATE_REMEDY))
 
 
-NODE_UPDATE = Source(_no_update)
+NODE_UPDATE = HiddenModel(_no_update)
 
 
 class HiddenData(bytes):
     """A stand-in's bytes. They carry its source, as they survive Flower's copy of an Array."""
 
-    source: Source
+    source: HiddenModel
     spec: ArraySpec
 
     def read(self) -> Array:
@@ -94,7 +94,7 @@ class HiddenArrays(ArrayRecord):
         return super().to_torch_state_dict(keep_input=keep_input)
 
 
-def hidden_arrays(layout: Layout, source: Source) -> HiddenArrays:
+def hidden_arrays(layout: Layout, source: HiddenModel) -> HiddenArrays:
     record = HiddenArrays()
     for spec in layout.arrays:
         data = HiddenData()
@@ -103,11 +103,11 @@ def hidden_arrays(layout: Layout, source: Source) -> HiddenArrays:
     return record
 
 
-def source_of(record: ArrayRecord) -> Source | None:
+def source_of(record: ArrayRecord) -> HiddenModel | None:
     return next((a.data.source for a in record.values() if isinstance(a.data, HiddenData)), None)
 
 
-def is_whole(record: ArrayRecord, source: Source) -> bool:
+def is_whole(record: ArrayRecord, source: HiddenModel) -> bool:
     """Tell whether each array is a stand-in from this source, under its own name."""
     return all(
         isinstance(a.data, HiddenData) and a.data.source is source and a.data.spec.name == name

@@ -149,7 +149,9 @@ class MessageAdapter(Adapter[Message]):
         sampler = self._run.sampler
         if not sampler.draws_groups(phase):
             messages = list(flowers(*arguments))
-            return messages[: len(sampler.redraw(phase, [m.metadata.dst_node_id for m in messages]))]
+            return messages[
+                : len(sampler.redraw(phase, [m.metadata.dst_node_id for m in messages]))
+            ]
         nodes = sampler.nodes(phase)
         wanted = max(int(len(nodes) * getattr(core, fraction)), getattr(core, minimum))
         drawn = sampler.redraw(phase, nodes[:wanted])

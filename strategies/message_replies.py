@@ -11,7 +11,7 @@ from flower_ppfl.flower_internals import is_flowers
 from flower_ppfl.flower_records import records_of
 from flower_ppfl.strategies import metrics_function
 from flower_ppfl.strategies.adapter import Names
-from flower_ppfl.strategies.cohort import Cohort, RecordOutline, weighted_means
+from flower_ppfl.strategies.cohort import Cohort, KnownRecord, weighted_means
 from flower_ppfl.strategies.compatibility import Needs
 from flower_ppfl.strategies.hidden import WithheldArrays
 from flower_ppfl.strategies.hidden_metrics import Hidden, Hiding, HidingMetrics, WithheldConfig
@@ -27,7 +27,7 @@ def api_of(needs: Needs) -> Api:
     return Api(getattr(needs.core, "weighted_by_key", "num-examples"), lambda record, key: key)
 
 
-def content_of(outlines: Sequence[RecordOutline], arrays: ArrayRecord) -> RecordDict:
+def content_of(outlines: Sequence[KnownRecord], arrays: ArrayRecord) -> RecordDict:
     content = RecordDict()
     for outline in outlines:
         record = outline.record

@@ -16,9 +16,7 @@ ROUNDS = 2
 
 def start_nodes(federation: Federation) -> dict[str, Config]:
     """Start three training nodes and a blinder, each pinned to the roster and to that blinder."""
-    roles: dict[str, Config] = {
-        f"factory-{i}": {"partition-id": i, "num-partitions": TRAINERS} for i in range(TRAINERS)
-    }
+    roles: dict[str, Config] = {f"factory-{i}": {"partition-id": i} for i in range(TRAINERS)}
     roles["blinder"] = {"ppfl-role": "blinder"}
     homes = {name: str(federation.folder / name) for name in roles}
     roster = str(federation.folder / "roster.json")

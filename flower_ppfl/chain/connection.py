@@ -9,7 +9,7 @@ from flower_ppfl.chain.accounts import Account, node_account, parse_address
 from flower_ppfl.chain.config import FILE_NAME, ChainConfig, chosen_config
 from flower_ppfl.chain.errors import ChainError
 from flower_ppfl.chain.keys import KEY_VARIABLE, load_key
-from flower_ppfl.chain.node import Node
+from flower_ppfl.chain.node import ChainNode
 from flower_ppfl.chain.rewards import RewardRegistry
 from flower_ppfl.chain.roots import RootRegistry
 from flower_ppfl.chain.rpc import RpcNode
@@ -106,7 +106,9 @@ def join(
     return Chain(path)
 
 
-def _deploy(node: Node, admin: Account, urls: Sequence[str], keystore: Path | None) -> ChainConfig:
+def _deploy(
+    node: ChainNode, admin: Account, urls: Sequence[str], keystore: Path | None
+) -> ChainConfig:
     sender = Sender(node, admin)
     roots = parse_address(RootRegistry.deploy(sender, admin.address)["contractAddress"])
     mined = RewardRegistry.deploy(sender, admin.address, roots)
@@ -133,7 +135,7 @@ def _create_embedded() -> Path:
     return path
 
 
-def _stored_node(path: Path, chain_id: int) -> Node:
+def _stored_node(path: Path, chain_id: int) -> ChainNode:
     if (path.parent / _EVM_FILE).exists() and (node := _embedded(path.parent)).chain_id == chain_id:
         return node
     raise StorageError(
@@ -151,7 +153,7 @@ def _required(key: Account | None) -> Account:
     return key
 
 
-def _embedded(folder: Path) -> Node:
+def _embedded(folder: Path) -> ChainNode:
     # py-evm is slow to import, and only this chain needs it.
     from flower_ppfl.chain.embedded import EmbeddedNode
 

@@ -15,7 +15,7 @@ from web3.types import TxParams, TxReceipt
 
 from flower_ppfl.chain.accounts import keccak256, parse_address
 from flower_ppfl.chain.errors import ChainError, RefusalError, RevertError
-from flower_ppfl.chain.node import Node
+from flower_ppfl.chain.node import ChainNode
 from flower_ppfl.chain.sender import TIMEOUT_SECONDS, Sender
 
 BATCH = 100
@@ -32,7 +32,7 @@ class Contract:
 
     name: ClassVar[str]
 
-    def __init__(self, node: Node, address: str) -> None:
+    def __init__(self, node: ChainNode, address: str) -> None:
         self.node = node
         self.address = parse_address(address)
         self.web3: contract.Contract = node.eth.contract(self.address, **self.compiled())

@@ -24,7 +24,7 @@ from eth_utils.exceptions import ValidationError
 from eth_utils.hexadecimal import decode_hex, encode_hex
 
 from flower_ppfl.chain.errors import RefusalError
-from flower_ppfl.chain.node import Node
+from flower_ppfl.chain.node import ChainNode
 from flower_ppfl.chain.sender import MOST_GAS
 from flower_ppfl.core.database import Database
 
@@ -75,7 +75,7 @@ class _Chain(MiningChain):
         self.header = self.header.copy(timestamp=now, base_fee_per_gas=0, gas_limit=_GAS_LIMIT)
 
 
-class EmbeddedNode(Node):
+class EmbeddedNode(ChainNode):
     """The chain in this file, which is made, with a random chain id, if it is not there."""
 
     final_after = 0

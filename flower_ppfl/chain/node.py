@@ -17,7 +17,7 @@ from flower_ppfl.chain import RECURSION_LIMIT
 sys.setrecursionlimit(RECURSION_LIMIT)
 
 
-class Node(BaseProvider):
+class ChainNode(BaseProvider):
     """A back end gives `request`, and callers use web3's ``eth``."""
 
     chain_id: int

@@ -34,7 +34,7 @@ class Skip(IntEnum):
 
 
 @dataclass(frozen=True)
-class Entry:
+class Participation:
     """An address that was selected for a round, and what it was paid if it finished."""
 
     run_id: int
@@ -66,7 +66,7 @@ class RewardRegistry(Contract):
         owners += [] if self.complete else others
         return {owner: to_tokens(self.call("balanceOf", owner)) for owner in dict.fromkeys(owners)}
 
-    def entries(self, run_id: int | None = None) -> list[Entry]:
+    def entries(self, run_id: int | None = None) -> list[Participation]:
         """Return each round's selected addresses, in the order of their selection."""
         found = {}
         for event in self.history():
@@ -76,7 +76,7 @@ class RewardRegistry(Contract):
                     root = bytes.fromhex(event["latestRoot"])
                     paid = [True, event["payee"], event["dataSize"], to_tokens(event["amount"])]
                     paid.append(root if any(root) else None)
-                found[key] = Entry(*key, *paid)
+                found[key] = Participation(*key, *paid)
         return list(found.values())
 
     def history(self) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from flower_ppfl.chain import eip712
 from flower_ppfl.chain.accounts import Account, address_bytes, keccak256, parse_address
 from flower_ppfl.chain.contract import BATCH, Contract
 from flower_ppfl.chain.errors import ChainError, DisplacedError, RevertError
-from flower_ppfl.chain.node import Node
+from flower_ppfl.chain.node import ChainNode
 from flower_ppfl.chain.sender import TIMEOUT_SECONDS, Sender
 from flower_ppfl.errors import DataError, VerificationError
 
@@ -50,7 +50,9 @@ class RootRegistry(Contract):
 
     name = "RootRegistry"
 
-    def __init__(self, node: Node, address: str, sender_for: Callable[[Account], Sender]) -> None:
+    def __init__(
+        self, node: ChainNode, address: str, sender_for: Callable[[Account], Sender]
+    ) -> None:
         """``sender_for`` gives the sender that pays the gas for an organisation."""
         super().__init__(node, address)
         self._sender_for = sender_for

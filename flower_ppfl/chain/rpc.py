@@ -12,7 +12,7 @@ from web3 import HTTPProvider
 from web3.types import RPCEndpoint
 
 from flower_ppfl.chain.errors import RateLimitError, RefusalError, UnreachableError
-from flower_ppfl.chain.node import Node
+from flower_ppfl.chain.node import ChainNode
 from flower_ppfl.errors import ConfigError
 
 _TIMEOUT_SECONDS = 10
@@ -76,7 +76,7 @@ class _Endpoint:
         raise UnreachableError("the answer is not JSON-RPC")
 
 
-class RpcNode(Node):
+class RpcNode(ChainNode):
     """Several nodes of one chain. The one that last answered is asked first."""
 
     final_after = 64

@@ -19,7 +19,7 @@ from web3.types import BlockData, BlockIdentifier, TxParams, TxReceipt
 
 from flower_ppfl.chain.accounts import Account
 from flower_ppfl.chain.errors import ChainError, DisplacedError, RefusalError, UnreachableError
-from flower_ppfl.chain.node import Node
+from flower_ppfl.chain.node import ChainNode
 from flower_ppfl.core import storage
 from flower_ppfl.core.database import Database
 
@@ -41,7 +41,7 @@ CREATE TABLE transactions (
 class Sender:
     """An account that pays for gas. A transaction goes by its ticket, the hash it first had."""
 
-    def __init__(self, node: Node, account: Account) -> None:
+    def __init__(self, node: ChainNode, account: Account) -> None:
         self.account = account
         self.refusal = ""
         """Why a node turned away a transaction that was waiting at the last `push`, if one did."""

@@ -16,7 +16,7 @@ from flower_ppfl.noise.gaussian import Gaussian
 from flower_ppfl.noise.kept import Noised, draw_once
 from flower_ppfl.noise.ledger import Ledger
 from flower_ppfl.noise.release import Device, RandomisedResponse, as_labels, as_readings
-from flower_ppfl.noise.spending import Plan
+from flower_ppfl.noise.spending import SpendingPlan
 
 if TYPE_CHECKING:
     from torch.utils.data import Dataset, TensorDataset
@@ -96,7 +96,9 @@ class DeviceNoise:
         mechanism = self._mechanism(device)
         once = {name: Gaussian(self._multiplier(name)) for name in self.bounds}
         labels = {self._labeller(): self._label_epsilon()} if self._label_epsilon() else {}
-        ledger.charge_records(dataset, Plan(self.epsilon, self.delta, once=once, labels=labels))
+        ledger.charge_records(
+            dataset, SpendingPlan(self.epsilon, self.delta, once=once, labels=labels)
+        )
         return mechanism
 
     def apply(

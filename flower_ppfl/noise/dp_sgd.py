@@ -7,7 +7,7 @@ import flower_ppfl.noise.checks as checks
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.noise.accounting import gaussian_multiplier, sampled_multiplier
 from flower_ppfl.noise.gaussian import Gaussian
-from flower_ppfl.noise.spending import Account, Entry, Plan, total_epsilon
+from flower_ppfl.noise.spending import Account, Entry, SpendingPlan, total_epsilon
 
 RECORD_COUNT = "record count"
 # Ten times the noise of a release that took the whole budget, so about 1% of the budget.
@@ -85,7 +85,7 @@ class DpSgd:
         spent = Entry(Account.DP_SGD, "", plan, self.rounds, "")
         return total_epsilon([spent], self.delta, replacing=True)
 
-    def plan(self, *, count_records: bool) -> Plan:
+    def plan(self, *, count_records: bool) -> SpendingPlan:
         """Return what the ledger is to charge, with or without a noised count of the records."""
         count = Gaussian(_COUNT_NOISE * gaussian_multiplier(self.epsilon, self.delta))
         once = {RECORD_COUNT: count} if count_records else {}
@@ -94,4 +94,4 @@ class DpSgd:
             self.epsilon, self.delta, self.rounds * steps, self.sample_rate, tuple(once.values())
         )
         each_round = Gaussian(multiplier, steps, self.sample_rate)
-        return Plan(self.epsilon, self.delta, self.rounds, each_round, once)
+        return SpendingPlan(self.epsilon, self.delta, self.rounds, each_round, once)

@@ -13,7 +13,7 @@ from flower_ppfl.core import storage
 from flower_ppfl.errors import BudgetError, StorageError
 from flower_ppfl.noise.caps import PREFIX, Caps
 from flower_ppfl.noise.gaussian import Gaussian
-from flower_ppfl.noise.spending import Account, Entry, Plan, total_epsilon
+from flower_ppfl.noise.spending import Account, Entry, SpendingPlan, total_epsilon
 
 _KIND, _VERSION = "ledger", 2
 
@@ -120,13 +120,13 @@ class Ledger:
         """Raise `BudgetError` if the account is already past its cap."""
         _require_within_cap(self._read(), account)
 
-    def check_round(self, account: Account, run: str, plan: Plan) -> None:
+    def check_round(self, account: Account, run: str, plan: SpendingPlan) -> None:
         """Raise `BudgetError` if `charge_round` would, so that no training is wasted."""
         contents = self._read()
         _admit(_next_round(contents.entries, account, run, plan, None), contents)
 
     def charge_round(
-        self, account: Account, run: str, plan: Plan, noised_count: float | None = None
+        self, account: Account, run: str, plan: SpendingPlan, noised_count: float | None = None
     ) -> Entry:
         """Pay for one more round of a training, which keeps its first round's ``noised_count``."""
         with self._changing() as contents:
@@ -134,7 +134,7 @@ class Ledger:
             _admit(entry, contents)
         return entry
 
-    def charge_records(self, dataset: str, plan: Plan) -> None:
+    def charge_records(self, dataset: str, plan: SpendingPlan) -> None:
         """Pay for devices to noise each record of a data set once.
 
         More records cost nothing more. If the plan changes, a record may have met each device at
@@ -207,7 +207,7 @@ def _find(entries: list[Entry], account: Account, name: str) -> Entry | None:
 
 
 def _next_round(
-    entries: list[Entry], account: Account, run: str, plan: Plan, noised_count: float | None
+    entries: list[Entry], account: Account, run: str, plan: SpendingPlan, noised_count: float | None
 ) -> Entry:
     entry = _find(entries, account, run) or Entry(account, run, plan, 0, _now(), noised_count)
     if entry.plan != plan:
@@ -224,7 +224,7 @@ def _next_round(
     return replace(entry, rounds_used=entry.rounds_used + 1, charged_at=_now())
 
 
-def _weakest(earlier: Plan, plan: Plan) -> Plan:
+def _weakest(earlier: SpendingPlan, plan: SpendingPlan) -> SpendingPlan:
     weaker = {
         name: release
         for name, release in earlier.once.items()
@@ -278,7 +278,7 @@ def _statement(shown: Entry, contents: _Contents) -> Statement:
 
 
 def _parse_entry(account: str, plan: dict[str, Any], rounds_used: int, **rest: Any) -> Entry:
-    parsed = Plan(
+    parsed = SpendingPlan(
         checks.epsilon(plan["epsilon"]),
         checks.delta(plan["delta"]),
         checks.count("rounds", plan["rounds"], 0),

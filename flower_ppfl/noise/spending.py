@@ -45,7 +45,7 @@ class Account(StrEnum):
 
 
 @dataclass(frozen=True)
-class Plan:
+class SpendingPlan:
     """A budget, and the releases that it pays for."""
 
     epsilon: float
@@ -66,7 +66,7 @@ class Entry:
 
     account: Account
     name: str
-    plan: Plan
+    plan: SpendingPlan
     rounds_used: int
     charged_at: str
     noised_count: float | None = None

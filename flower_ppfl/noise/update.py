@@ -15,7 +15,7 @@ from flower_ppfl.noise.accounting import gaussian_multiplier
 from flower_ppfl.noise.gaussian import Gaussian
 from flower_ppfl.noise.reply import Model, as_sent, forms_of
 from flower_ppfl.noise.sampling import add_gaussian, grid_spacing
-from flower_ppfl.noise.spending import Plan
+from flower_ppfl.noise.spending import SpendingPlan
 
 _ENCODING_STEP = 2.0**-23
 _REACH = 12  # Standard deviations. Noise goes further once in 3e32 values.
@@ -86,9 +86,9 @@ class UpdateNoise:
         """Return how far a noised value can be from the model that the node received."""
         return self.clip_norm + _REACH * self.sigma(min_cohort)
 
-    def plan(self, min_cohort: int) -> Plan:
+    def plan(self, min_cohort: int) -> SpendingPlan:
         """Return what the ledger is to charge."""
-        return Plan(
+        return SpendingPlan(
             self.epsilon,
             self.delta,
             self.rounds,

@@ -10,7 +10,7 @@ from flower_ppfl.chain.claims import Claim, Offer, Receipt
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.errors import RevertError
 from flower_ppfl.chain.relay import Relay
-from flower_ppfl.chain.rewards import Entry, to_units
+from flower_ppfl.chain.rewards import Participation, to_units
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.strategies import Contribution, Participant
@@ -30,10 +30,10 @@ def test_the_cohort_is_paid_size_times_rate_and_a_dropped_node_is_not(chain, fac
     assert receipts.keys() == {small.participant.identity, medium.participant.identity}
     assert chain.rewards.balances() == {small.address: 1, medium.address: 20}
     assert chain.rewards.entries(RUN) == [
-        Entry(RUN, 1, small.address, True, small.address, 10, Decimal(1), b"r" * 32),
-        Entry(RUN, 1, medium.address, True, medium.address, 200, Decimal(20)),
-        Entry(RUN, 1, large.address),
-        *(Entry(RUN, 2, factory.address) for factory in factories),
+        Participation(RUN, 1, small.address, True, small.address, 10, Decimal(1), b"r" * 32),
+        Participation(RUN, 1, medium.address, True, medium.address, 200, Decimal(20)),
+        Participation(RUN, 1, large.address),
+        *(Participation(RUN, 2, factory.address) for factory in factories),
     ]
     assert chain.rewards.entries(0) == []
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

@@ -31,6 +31,22 @@ def test_the_example_matches_fedavg_and_leaves_no_process(tmp_path, monkeypatch)
     assert left == []
 
 
+@pytest.mark.long
+def test_nodes_with_the_config_of_flowers_guide_are_a_deployment(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE)
+    example, output = importlib.import_module("run"), tmp_path / "model.npy"
+    with example.Federation(tmp_path) as federation:
+        federation.start_superlink()
+        for number in range(2):
+            federation.start_node(f"node-{number}", {"partition-id": number, "num-partitions": 3})
+        run_id = federation.submit(example.APP, {"rounds": 2, "output": str(output)})
+        # A simulation would not wait for the third.
+        federation.wait_until(lambda: "Waiting for" in federation.run_log(run_id), "it", interval=3)
+        federation.start_node("node-2", {"partition-id": 2, "num-partitions": 3})
+        assert federation.wait_for_run(run_id) == "finished:completed", federation.run_log(run_id)
+    np.testing.assert_allclose(np.load(output), example.plain_fedavg(2), rtol=0, atol=2e-7)
+
+
 # Appended to the app: from round 2, training waits while the file "hold" exists.
 HOLD = """
 

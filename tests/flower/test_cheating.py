@@ -258,7 +258,7 @@ def of_huge_size(upload, bodies):
 
 
 def with_public(data):
-    return on_upload(records=(m.Record("metrics", m.RecordKind.METRICS, data, ()),))
+    return on_upload(records=(m.Outline("metrics", m.RecordKind.METRICS, data, ()),))
 
 
 MALFORMED = {

@@ -56,7 +56,15 @@ def test_no_import_cycle():
 def test_the_core_has_no_flower_and_nothing_unsafe():
     used = {part for used in imports_of("core") for part in used.parts[:2]}
     assert "numpy" in used
-    assert used & {"flwr", "flower_internals", "torch", "web3", "pickle", "random"} == set()
+    assert used & {"flwr", "flower_internals", "torch", "web3", "pickle"} == set()
+    # The server's choice of nodes is no secret. Nothing else may come from `random`.
+    sampling = {
+        module
+        for module, path in modules().items()
+        if module.startswith("flower_ppfl.core")
+        and any(used.parts[0] == "random" for used in imports(path))
+    }
+    assert sampling == {"flower_ppfl.core.protocol.server.groups"}
 
 
 @pytest.mark.parametrize("package", ["core.ciphers", "core.protocol"])

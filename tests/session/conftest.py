@@ -4,7 +4,6 @@ The ciphers, the blinding, the MACs and the signatures are real. Grants are boun
 recipient and label, but are not encrypted.
 """
 
-import random
 from functools import cache, lru_cache
 
 import pytest

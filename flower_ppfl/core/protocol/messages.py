@@ -216,7 +216,7 @@ class RecordKind(Enum):
 
 
 @dataclass(frozen=True)
-class Record:
+class Outline:
     """What the server learns of one record of the app's reply: see `outline`."""
 
     name: Name
@@ -374,7 +374,7 @@ class Upload:
     ticket: Ticket
     encoding: Blob | None = field(repr=False)
     """An `Encoding`, unless there are only metrics. The server parses each kind once."""
-    records: Annotated[tuple[Record, ...], Size(MAX_RECORDS)]
+    records: Annotated[tuple[Outline, ...], Size(MAX_RECORDS)]
     metrics: Annotated[tuple[Metric, ...], Size(MAX_METRICS)]
     blinded_metrics: Blob = field(repr=False)
     attachment: Attachment

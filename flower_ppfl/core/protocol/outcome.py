@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from flower_ppfl.core.protocol.messages import Record
+from flower_ppfl.core.protocol.messages import Outline
 
 Arrays = dict[str, NDArray[Any]]
 Metrics = Mapping[str, float | list[float]]
@@ -26,5 +26,5 @@ class Outcome:
     """Under update noise, a bound on how far any value is from the model that the node got."""
     shares_noise: bool = False
     """Whether its noise is only a share, so that its privacy rests on the whole cohort."""
-    records: tuple[Record, ...] = field(default=(), repr=False)
+    records: tuple[Outline, ...] = field(default=(), repr=False)
     attachment: bytes = field(default=b"", repr=False)

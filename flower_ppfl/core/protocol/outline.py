@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from flower_ppfl.core.protocol.messages import MAX_PUBLIC_BYTES, Record, RecordKind
+from flower_ppfl.core.protocol.messages import MAX_PUBLIC_BYTES, Outline, RecordKind
 from flower_ppfl.errors import DataError, MalformedError
 
 _ALLOWED = {
@@ -25,7 +25,7 @@ def pack_public(values: Mapping[str, Any]) -> bytes:
     return data
 
 
-def public_values(record: Record) -> dict[str, Any]:
+def public_values(record: Outline) -> dict[str, Any]:
     """Return them, or raise `MalformedError` unless such a record can hold them."""
     try:
         values = dict(

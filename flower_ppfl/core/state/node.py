@@ -13,7 +13,7 @@ from pathlib import Path
 
 from flower_ppfl.core import storage
 from flower_ppfl.core.protocol import wire
-from flower_ppfl.core.protocol.messages import Phase, Record, Terms
+from flower_ppfl.core.protocol.messages import Outline, Phase, Terms
 from flower_ppfl.core.protocol.outcome import Arrays, Outcome
 from flower_ppfl.core.state import models
 from flower_ppfl.core.state.array_file import read_arrays, write_arrays
@@ -28,6 +28,8 @@ _PLAIN_FIELDS = ("weight", "data_size", "metrics", "largest_step", "shares_noise
 
 
 class NodeStore:
+    """The protocol's `NodeStorage`, in files."""
+
     def __init__(self, folder: Path, terms: Terms) -> None:
         self._folder, self._summing = folder, terms.summing
         self._session = folder / "sessions" / terms.session.hex()
@@ -55,7 +57,7 @@ class NodeStore:
         arrays, about = kept
         return Outcome(
             arrays=arrays,
-            records=tuple(wire.decode(Record, bytes.fromhex(frame)) for frame in about["records"]),
+            records=tuple(wire.decode(Outline, bytes.fromhex(frame)) for frame in about["records"]),
             attachment=bytes.fromhex(about["attachment"]),
             **{name: about[name] for name in _PLAIN_FIELDS},
         )

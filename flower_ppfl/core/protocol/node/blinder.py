@@ -12,7 +12,7 @@ from flower_ppfl.core.protocol import blinding, metrics, wire
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.node import grants
 from flower_ppfl.core.protocol.node.context import Node
-from flower_ppfl.core.protocol.node.host import Table
+from flower_ppfl.core.protocol.node.host import NodeTable
 from flower_ppfl.core.protocol.node.policy import Policy, Refused
 from flower_ppfl.errors import MalformedError
 
@@ -114,7 +114,7 @@ def public_key_of(order: m.Unblind, key_id: bytes | None) -> PublicKey:
     return public_key
 
 
-def _write_once(table: Table, name: str, value: bytes) -> None:
+def _write_once(table: NodeTable, name: str, value: bytes) -> None:
     if table.get(name) not in (None, value):
         raise Refused(m.Reason.ANSWERED)
     table[name] = value

@@ -4,14 +4,16 @@ from dataclasses import dataclass
 
 from flower_ppfl.core.protocol.identity import Identity
 from flower_ppfl.core.protocol.messages import Terms
-from flower_ppfl.core.protocol.node.host import Host, Store
+from flower_ppfl.core.protocol.node.host import Host, NodeStorage
 from flower_ppfl.core.protocol.node.policy import Policy
 
 
 @dataclass(frozen=True, repr=False)
 class Node:
+    """All that the steps of one request share."""
+
     identity: Identity
     policy: Policy
-    store: Store
+    store: NodeStorage
     host: Host
     terms: Terms

@@ -8,7 +8,7 @@ from flower_ppfl.core.protocol.messages import Phase, Work
 from flower_ppfl.core.protocol.outcome import Arrays, Outcome
 
 
-class Table(Protocol):
+class NodeTable(Protocol):
     """Named bytes that are kept, and lost, only together."""
 
     def get(self, name: str, /) -> bytes | None: ...
@@ -16,7 +16,7 @@ class Table(Protocol):
     def __setitem__(self, name: str, value: bytes, /) -> None: ...
 
 
-class Store(Protocol):
+class NodeStorage(Protocol):
     """A node's durable state, as one session sees it.
 
     A table is held by one caller at a time, and is on disk when its block ends, even by an error.
@@ -25,7 +25,7 @@ class Store(Protocol):
     def require_room(self) -> None:
         """Raise `StorageError` unless the folder can be written to."""
 
-    def session_table(self) -> AbstractContextManager[Table]: ...
+    def session_table(self) -> AbstractContextManager[NodeTable]: ...
 
     def keep_update(self, phase: Phase, outcome: Outcome) -> None: ...
 
@@ -35,7 +35,7 @@ class Store(Protocol):
 
     def erase_session(self) -> None: ...
 
-    def key_table(self, key_id: bytes) -> AbstractContextManager[Table]: ...
+    def key_table(self, key_id: bytes) -> AbstractContextManager[NodeTable]: ...
 
     def save_start(self, key_id: bytes, arrays: Arrays) -> None: ...
 

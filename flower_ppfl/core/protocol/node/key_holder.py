@@ -21,6 +21,8 @@ from flower_ppfl.errors import MalformedError, VerificationError
 
 @dataclass
 class KeyHolder:
+    """A node, as the holder of one training's key."""
+
     node: Node
     key_id: bytes
 

@@ -15,7 +15,7 @@ from flower_ppfl.core.protocol.models import (
     empty_model,
     unpack_arrays,
 )
-from flower_ppfl.core.protocol.node.host import Table
+from flower_ppfl.core.protocol.node.host import NodeTable
 from flower_ppfl.core.protocol.node.key_holder import KeyHolder
 from flower_ppfl.core.protocol.node.policy import Refused
 from flower_ppfl.core.protocol.outcome import Arrays
@@ -110,7 +110,7 @@ class ModelReader:
         return unpack_arrays(model.layout, self._body(model, name))
 
     def _decrypt(
-        self, table: Table, model: GlobalModel, header: AggregateHeader, name: m.Body
+        self, table: NodeTable, model: GlobalModel, header: AggregateHeader, name: m.Body
     ) -> Arrays:
         holder, origin = self.holder, header.origin
         body, start, policy = self._body(model, name), self.start, holder.node.policy
@@ -138,7 +138,9 @@ class ModelReader:
                 m.Reason.CHECK_FAILED, "it is not the sum of the listed uploads"
             ) from None
 
-    def _require_small_change(self, table: Table, header: AggregateHeader, arrays: Arrays) -> None:
+    def _require_small_change(
+        self, table: NodeTable, header: AggregateHeader, arrays: Arrays
+    ) -> None:
         """The aggregate names the limit and the previous model, so the server cannot vary them."""
         if self.delivery.previous is None:
             return
@@ -157,13 +159,13 @@ class ModelReader:
             raise Refused(m.Reason.TOO_FAR)
 
 
-def _require_newest(table: Table, model: GlobalModel) -> None:
+def _require_newest(table: NodeTable, model: GlobalModel) -> None:
     newest = table.get("newest")
     if newest and newest[8:] != model.id and model.generation <= int.from_bytes(newest[:8]):
         raise Refused(m.Reason.STALE_MODEL)
 
 
-def _require_first_sum(table: Table, header: AggregateHeader, model: GlobalModel) -> None:
+def _require_first_sum(table: NodeTable, header: AggregateHeader, model: GlobalModel) -> None:
     """Judge one aggregate for each attempt.
 
     Whether an altered aggregate passes tells the server a little about its plaintext, so it

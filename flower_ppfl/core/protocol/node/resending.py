@@ -10,7 +10,7 @@ from typing import Annotated
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import wire
 from flower_ppfl.core.protocol.headers import Digest
-from flower_ppfl.core.protocol.node.host import Store
+from flower_ppfl.core.protocol.node.host import NodeStorage
 from flower_ppfl.core.protocol.node.policy import Refused
 
 
@@ -31,19 +31,19 @@ class Sent:
     attempts: Annotated[tuple[_Blinders, ...], wire.Size(m.MAX_ATTEMPTS)] = ()
 
 
-def last_sent(store: Store, phase: m.Phase) -> Sent | None:
+def last_sent(store: NodeStorage, phase: m.Phase) -> Sent | None:
     with store.session_table() as table:
         frame = table.get(f"sent/{phase}")
     return wire.decode(Sent, frame) if frame else None
 
 
-def is_repeat(store: Store, attempt: m.Attempt) -> bool:
+def is_repeat(store: NodeStorage, attempt: m.Attempt) -> bool:
     """Tell whether the node has already worked for this round. It never does so twice."""
     sent = last_sent(store, attempt.phase)
     return sent is not None and attempt.round <= sent.round
 
 
-def admit(store: Store, attempt: m.Attempt, config: bytes, *, shares_noise: bool) -> None:
+def admit(store: NodeStorage, attempt: m.Attempt, config: bytes, *, shares_noise: bool) -> None:
     """Put the attempt on disk, or refuse it."""
     entry = f"sent/{attempt.phase}"
     new = Sent(attempt.terms.id, attempt.key_id, attempt.round, attempt.model, config)

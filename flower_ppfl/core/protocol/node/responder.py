@@ -13,7 +13,7 @@ from flower_ppfl.core.protocol.models import bodies_digest, body_digest, pack_ar
 from flower_ppfl.core.protocol.node import grants
 from flower_ppfl.core.protocol.node.blinder import Blinder, public_key_of
 from flower_ppfl.core.protocol.node.context import Node
-from flower_ppfl.core.protocol.node.host import Host, Store
+from flower_ppfl.core.protocol.node.host import Host, NodeStorage
 from flower_ppfl.core.protocol.node.key_holder import KeyHolder
 from flower_ppfl.core.protocol.node.model_reader import ModelReader
 from flower_ppfl.core.protocol.node.policy import Policy, refusal_for
@@ -26,7 +26,7 @@ def respond(
     packet: m.Packet,
     identity: Identity,
     policy: Policy,
-    open_store: Callable[[m.Terms], Store],
+    open_store: Callable[[m.Terms], NodeStorage],
     host: Host,
 ) -> m.Packet:
     try:

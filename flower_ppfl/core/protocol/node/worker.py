@@ -23,6 +23,8 @@ from flower_ppfl.logs import progress_logger
 
 @dataclass(repr=False)
 class Worker:
+    """Carries out one `Work` order."""
+
     order: m.Work
     reader: ModelReader
 

@@ -35,7 +35,7 @@ _PATIENCE_UNTIL_DEADLINE = 16
 _PASSING = (Fault.OFFLINE, Fault.GARBLED, m.Reason.NO_KEY, m.Reason.NO_SECRETS, m.Reason.TOO_LATE)
 
 
-class Collector:
+class UploadCollector:
     """Gathers one phase's uploads, over as many attempts as it takes to have a cohort.
 
     Call `begin`, `wait` and `complete`, in that order.

@@ -5,7 +5,7 @@ from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.models import GlobalModel, distance
 from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.core.protocol.server import groups, key_holders, unblinding, verdicts
-from flower_ppfl.core.protocol.server.collector import Collector
+from flower_ppfl.core.protocol.server.collector import UploadCollector
 from flower_ppfl.core.protocol.server.context import Server
 from flower_ppfl.core.protocol.server.ending import end_session
 from flower_ppfl.core.protocol.server.lanes import FirstWidth
@@ -31,7 +31,7 @@ class Session:
         self.enrolled = False
         self.evaluations: list[Tally] = []
         """Those that are done. The caller takes them from here."""
-        self._queued: Collector | None = None
+        self._queued: UploadCollector | None = None
         """An evaluation that has been sent, and that the next round or `flush` completes."""
         self._first_width = FirstWidth()
         self._ended: set[Peer] = set()
@@ -229,8 +229,8 @@ class Session:
             cipher = choose_cipher(terms.cipher, size)
             logger.info("Cipher: %s", describe_cipher(cipher, size, key.public))
 
-    def _send(self, job: Job, phase: m.Phase) -> Collector:
-        collector = Collector(self.server, job, phase, self._first_width.of(job.round))
+    def _send(self, job: Job, phase: m.Phase) -> UploadCollector:
+        collector = UploadCollector(self.server, job, phase, self._first_width.of(job.round))
         collector.begin(behind=self._queued is not None)
         return collector
 
@@ -275,7 +275,7 @@ class Session:
         except PhaseFailed as failure:
             self._fail_evaluation(evaluation.collector, failure)
 
-    def _fail_evaluation(self, collector: Collector, failure: PhaseFailed) -> None:
+    def _fail_evaluation(self, collector: UploadCollector, failure: PhaseFailed) -> None:
         self.evaluations.append(tally := collector.tally(problem=failure))
         logger.warning(
             "Round %d has no federated evaluation, as %s.", tally.job.round, tally.problem

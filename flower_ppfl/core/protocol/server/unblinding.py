@@ -8,7 +8,7 @@ from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.headers import AggregateHeader
 from flower_ppfl.core.protocol.models import GlobalModel, body_digest, unpack_arrays
 from flower_ppfl.core.protocol.outcome import Arrays
-from flower_ppfl.core.protocol.server.collector import Collector
+from flower_ppfl.core.protocol.server.collector import UploadCollector
 from flower_ppfl.core.protocol.server.context import Server
 from flower_ppfl.core.protocol.server.link import Dispatch, Received
 from flower_ppfl.core.protocol.server.peer import Peer
@@ -24,7 +24,7 @@ class Unblinding:
     After `ask`, call `totals`, and for a phase with arrays then `aggregate` and perhaps `decode`.
     """
 
-    def __init__(self, server: Server, collector: Collector) -> None:
+    def __init__(self, server: Server, collector: UploadCollector) -> None:
         self._server, self.collector, uploads = server, collector, collector.uploads.values()
         has_arrays, key = collector.phase is not m.Phase.EVALUATE, server.training.key
         assert key is not None
