@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from flower_ppfl.clients.dp_sgd_batches import Batches, Records
+from flower_ppfl.clients.dp_sgd_rows import RowProbe
 from flower_ppfl.clients.dp_sgd_step import NoisedStep
 from flower_ppfl.clients.privacy import dp_sgd_round
 from flower_ppfl.errors import ConfigError
@@ -20,6 +21,7 @@ from flower_ppfl.noise import checks
 logging.root.addHandler(_placeholder := logging.NullHandler())
 try:
     from opacus.grad_sample import GradSampleHooks
+    from opacus.layers.dp_rnn import DPRNNBase, RNNLinear
     from opacus.validators import ModuleValidator
 finally:
     logging.root.removeHandler(_placeholder)
@@ -86,7 +88,7 @@ def private_batches(
     if max_physical_batch_size is not None:
         checks.count("max_physical_batch_size", max_physical_batch_size)
     parameters, records = _trainable(model, optimizer), Records(data)
-    with _per_record_gradients(model, loss_reduction, batch_first):
+    with _per_record_gradients(model, loss_reduction, batch_first) as hooks:
         # The true number of records would scale the noise, and so leak.
         expected = max(1, current.settings.sample_rate * current.charge(len(records)))
         step = NoisedStep(
@@ -97,14 +99,29 @@ def private_batches(
             proximal_mu=proximal_mu,
         )
         batches = Batches(current, optimizer, step, records, max_physical_batch_size)
-        with current.guard.block(model, batches.size, batch_first), batches.stepping():
+        rows = RowProbe(hooks, _hooked_layers(model, hooks), batches)
+        with (
+            current.guard.block(model, batches.size, batch_first),
+            rows.watching(),
+            batches.stepping(rows.end_batch),
+        ):
             yield batches
 
 
-def _trainable(model: nn.Module, optimizer: Optimizer) -> list[nn.Parameter]:
-    trainable = [p for p in model.parameters() if p.requires_grad]
+def _hooked_layers(model: nn.Module, hooks: GradSampleHooks) -> dict[str, tuple[nn.Module, int]]:
+    """Return the layers whose gradients Opacus splits, each with the axis that it splits."""
+    hooked = set(hooks.iterate_submodules(model))
+    return {
+        name: (layer, 0 if hooks.batch_first or type(layer) is RNNLinear else 1)
+        for name, layer in model.named_modules()
+        if layer in hooked and not isinstance(layer, DPRNNBase)
+    }
+
+
+def _trainable(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.Parameter]:
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     held = {p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
-    if not trainable or set(trainable) != held:
+    if not trainable or set(trainable.values()) != held:
         raise ConfigError(
             "The optimizer must hold exactly the model's trainable parameters. Make it after any "
             "change of layers, and freeze the rest with requires_grad_(False)."
@@ -115,7 +132,7 @@ def _trainable(model: nn.Module, optimizer: Optimizer) -> list[nn.Parameter]:
 @contextmanager
 def _per_record_gradients(
     model: nn.Module, loss_reduction: str, batch_first: bool
-) -> Iterator[None]:
+) -> Iterator[GradSampleHooks]:
     # PyTorch warns that the first layer's input needs no gradient, which Opacus does not use.
     warnings.filterwarnings("ignore", "Full backward hook is firing", UserWarning)
     with ExitStack() as undo:
@@ -134,7 +151,7 @@ def _per_record_gradients(
             model, batch_first=batch_first, loss_reduction=loss_reduction, strict=False
         )
         undo.callback(hooks.cleanup)
-        yield
+        yield hooks
 
 
 def _require_support(name: str, layer: nn.Module) -> None:

@@ -3,13 +3,17 @@
 import math
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from functools import wraps
+from itertools import repeat
 from types import MethodType
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 from torch.utils import data as torch_data
 
+from flower_ppfl.clients.dp_sgd_mixing import same, tensors_in
 from flower_ppfl.clients.dp_sgd_step import LOOP, NoisedStep
 from flower_ppfl.clients.privacy import DpSgdRound
 from flower_ppfl.errors import BudgetError, ConfigError, DataError
@@ -35,6 +39,8 @@ class Records:
         if not len(data):
             raise DataError("The data set is empty. Give this node some records to train on.")
         self._dataset: Any = data
+        if self._collate is not torch_data.default_collate:
+            self._require_order()
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -48,6 +54,23 @@ class Records:
         ):
             return [tensor[indices + [0] * padding] for tensor in self._dataset.tensors]
         return self._collate([self._dataset[index] for index in indices + [0] * padding])
+
+    def _require_order(self) -> None:
+        """Padding is dropped by its place, so in a sorted batch it would count as records."""
+
+        def alike(one: list[Any], other: list[Any]) -> bool:
+            ones, others = (list(tensors_in(self._collate(deepcopy(r)))) for r in (one, other))
+            return len(ones) == len(others) and all(map(same, ones, others, repeat(0)))
+
+        with torch.random.fork_rng([]):
+            first = self._dataset[0]
+            for index in range(1, len(self), math.ceil(len(self) / 16)):
+                other = self._dataset[index]
+                if alike([first, other], [other, first]) and not alike([first] * 2, [other] * 2):
+                    raise ConfigError(
+                        "The DataLoader's collate_fn sorts the records, so DP-SGD could not tell "
+                        "them from its padding. Keep them in the order in which they are given."
+                    )
 
 
 class Batches:
@@ -80,6 +103,11 @@ class Batches:
     def __len__(self) -> int:
         return self._settings.steps_per_epoch * self._parts
 
+    @property
+    def is_out(self) -> bool:
+        """Whether the loop has a batch that has not had its step."""
+        return self._waiting is not None
+
     def __iter__(self) -> Iterator[Any]:
         for draws_left in reversed(range(self._settings.steps_per_epoch)):
             drawn = poisson_sample(len(self._records), self._settings.sample_rate).tolist()
@@ -97,17 +125,23 @@ class Batches:
                     self._require_no_schedule(rates)
 
     @contextmanager
-    def stepping(self) -> Iterator[None]:
+    def stepping(self, end_batch: Callable[[], None]) -> Iterator[None]:
         """Stand in for the optimizer's ``step``, which a subclass may enter more than once."""
         optimizer, plain = self._optimizer, self._optimizer.step
         own = vars(optimizer).get("step")
 
         @wraps(plain)
-        def step(_: Optimizer, closure: object = None, **options: Any) -> None:
-            if self._take_up(closure):
+        def step(_: Optimizer, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+            # The optimizer never gets the closure, which would replace the noised gradient.
+            with torch.enable_grad():
+                loss = closure() if closure else None
+            complete = self._take_up()
+            end_batch()
+            if complete:
                 self._step.release()
                 with self._current.guard.noised_step():
                     plain(**options)
+            return loss
 
         vars(optimizer)["step"] = MethodType(step, optimizer)
         try:
@@ -118,10 +152,10 @@ class Batches:
                 vars(optimizer)["step"] = own
         self._require_no_raw_gradient()
 
-    def _take_up(self, closure: object) -> bool:
+    def _take_up(self) -> bool:
         """Add the batch's gradients to its draw's, and return whether that is now complete."""
         waiting, self._waiting = self._waiting, None
-        if waiting is None or closure:
+        if waiting is None:
             raise ConfigError(f"Take each step on a new batch from private_batches. {LOOP}")
         if not self._steps_left:
             raise BudgetError(

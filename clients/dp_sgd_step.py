@@ -1,6 +1,6 @@
 """One step's gradient under DP-SGD: clip each record's, add them up, and add noise."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch.linalg import vector_norm
 
+from flower_ppfl.clients.dp_sgd_mixing import describe
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.logs import logger
 from flower_ppfl.noise.sampling import add_gaussian
 
-LOOP = "For each batch, call backward() once and then optimizer.step() once, with no closure."
+LOOP = "For each batch, call backward() once and then optimizer.step() once."
 
 
 class NoisedStep:
@@ -23,17 +24,17 @@ class NoisedStep:
 
     def __init__(
         self,
-        parameters: Sequence[Any],
+        parameters: Mapping[str, Any],
         clip_norm: float,
         multiplier: float,
         *,
         mean_over: float | None,
         proximal_mu: float,
     ) -> None:
-        self.parameters = parameters
+        self._names, self.parameters = list(parameters), list(parameters.values())
         self._clip_norm, self._multiplier, self._mean_over = clip_norm, multiplier, mean_over
         self._mu = proximal_mu
-        self._starts = [p.detach().clone() for p in parameters] if proximal_mu else []
+        self._starts = [p.detach().clone() for p in self.parameters] if proximal_mu else []
         self._sums: list[torch.Tensor] = []
         self._whole: dict[int, torch.Tensor] = {}
         self._warned = False
@@ -47,15 +48,14 @@ class NoisedStep:
     @torch.no_grad()
     def add(self, size: int, drawn: int) -> None:
         """Take up a batch's gradients. Only the first ``drawn`` count; the others are padding."""
-        if any(
-            not isinstance(p.grad_sample, torch.Tensor) or len(p.grad_sample) != size
-            for p in self.parameters
-        ):
-            raise ConfigError(
-                "A trainable parameter did not get one gradient for each record. Keep the model "
-                "in training mode, freeze unused layers, and keep the batch as the first dimension "
-                f"of each layer's input, or as the second with batch_first=False. {LOOP}"
-            )
+        for name, p in zip(self._names, self.parameters, strict=True):
+            if not isinstance(p.grad_sample, torch.Tensor) or len(p.grad_sample) != size:
+                raise ConfigError(
+                    f"{describe(name.rpartition('.')[0])} did not get one gradient for each "
+                    "record. If the loss does not use it, freeze it with requires_grad_(False). "
+                    "Otherwise keep it in training mode, and put any run of it that is not for "
+                    f"the loss under torch.no_grad(). {LOOP}"
+                )
         if self._whole and not self._warned:
             self._warn_of_dropped_terms(size)
         gradients = [p.grad_sample[:drawn].to(_precise(p)) for p in self.parameters]

@@ -233,3 +233,45 @@ def test_a_schedule_counts_as_many_batches_whatever_is_drawn():
         noise = DpSgd(epsilon=8, delta=1e-5, rounds=1, sample_rate=0.5, public_size=30)
         protected(noise, train, arrays_of(model), run=records)
     assert counts[:2] == counts[2:]
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_an_embedding_bag_with_offsets(mode):
+    class Bags(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bag, self.head = nn.EmbeddingBag(4, 3, mode=mode), nn.Linear(3, 2)
+
+        def forward(self, words, offsets):
+            return self.head(self.bag(words, offsets))
+
+    def loss(model, x, y):
+        present = x > -0.5
+        lengths = present.sum(1)
+        return cross_entropy(model(present.nonzero()[:, 1], lengths.cumsum(0) - lengths), y)
+
+    model = Bags()
+    assert_same(ours(model, loss=loss), opacus(model, loss=loss), model)
+
+
+def test_a_closure_is_called_once_and_kept_from_the_optimizer(monkeypatch):
+    losses, returned = [], []
+
+    def with_closures(model, optimizer, batches, loss):
+        for x, y in (batch for _ in range(STEPS) for batch in batches):
+
+            def closure(x=x, y=y):
+                losses.append(loss(model, x, y))
+                optimizer.zero_grad()
+                losses[-1].backward()
+                return losses[-1]
+
+            with torch.no_grad():
+                returned.append(optimizer.step(closure=closure))
+
+    monkeypatch.setitem(globals(), "epochs", with_closures)
+    model = perceptron()
+    found = ours(model)
+    assert len(losses) == STEPS
+    assert returned == losses
+    assert_same(found, opacus(model), model)

@@ -126,10 +126,10 @@ def accumulating(model, _, batches):
             model(x).mean().backward()
 
 
-def with_closure(model, optimizer, batches):
+def backward_twice(model, optimizer, batches):
     for (x,) in batches:
         model(x).mean().backward()
-        optimizer.step(lambda: None)
+        optimizer.step(model(x).mean().backward)
 
 
 def records_split_into_rows(model, optimizer, batches):
@@ -160,7 +160,7 @@ def an_epoch_too_many(*arguments):
     [
         (own_batches, ConfigError, "new batch from private_batches"),
         (one_batch_twice, ConfigError, "new batch from private_batches"),
-        (with_closure, ConfigError, "no closure"),
+        (backward_twice, ConfigError, r"backward\(\) once"),
         (accumulating, ConfigError, "add up gradients"),
         (own_optimizer, ConfigError, "another optimizer"),
         (around_the_noise, ConfigError, "backward pass had no step"),
@@ -214,10 +214,10 @@ class Centring(nn.Module):
     ("layer", "data", "message"),
     [
         (nn.BatchNorm1d(2), RECORDS, "layer '0'. BatchNorm.*ModuleValidator.fix"),
-        (nn.BatchNorm1d(2).requires_grad_(False), RECORDS, "statistics of its batch"),
+        (nn.BatchNorm1d(2).requires_grad_(False), RECORDS, "'0' is using the statistics"),
         (nn.BatchNorm1d(2, affine=False, track_running_stats=False).eval(), RECORDS, "mixes"),
         (nn.LSTM(2, 2), RECORDS, "DPLSTM"),
-        (Centring(), VARIED, "depends on the other records"),
+        (Centring(), VARIED, "layer '0' .* depends on the other records"),
         (Remembering(), RECORDS, "changed the buffer '0.seen'"),
         (Remembering(), VARIED, "array '0.seen' has changed"),
         (Remembering(persistent=False, used=True), VARIED, "or of an earlier one"),
