@@ -7,7 +7,7 @@ TEST_TOOLS := $(INSTALLED) contracts/node_modules
 FLOWERS ?= 1.23 1.30
 # These test the protocol, which is the same beside every Flower, and would double the time.
 PROTOCOL_TESTS := cheating faults housekeeping membership policy random_apps resume secrecy
-BASE_TESTS := tests/flower tests/state $(PROTOCOL_TESTS:%=--ignore tests/flower/test_%.py)
+BASE_TESTS := tests/flower tests/state tests/supernode $(PROTOCOL_TESTS:%=--ignore tests/flower/test_%.py)
 # Like pip, uv should trust the certificates that this machine trusts.
 export UV_SYSTEM_CERTS ?= 1
 

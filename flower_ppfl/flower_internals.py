@@ -9,6 +9,7 @@ from flwr.server.criterion import Criterion as Criterion
 # Values of its `ErrorCode`.
 APP_NOT_LOADED = 1
 MOD_FAILED_PRECONDITION = 6
+INVALID_FAB = 7
 REACHED_NO_APP = (3, 4, 5)
 
 # Its `DEFAULT_TTL`, which has moved between modules.

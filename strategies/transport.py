@@ -11,11 +11,13 @@ from flower_ppfl.core.protocol.messages import Packet
 from flower_ppfl.core.protocol.server.standing import Failure, Fault
 from flower_ppfl.flower_internals import (
     APP_NOT_LOADED,
+    INVALID_FAB,
     MESSAGE_TTL_SECONDS,
     REACHED_NO_APP,
     is_simulation,
 )
 from flower_ppfl.flower_records import PACKET_RECORD, find_packet, opaque_array, packet_record
+from flower_ppfl.supernode.refusals import unapproved_hash
 
 _PULL_BYTES = 2**27
 _PULL_MESSAGES = 256
@@ -118,4 +120,9 @@ def _unwrap(reply: Message) -> Packet | Failure:
     # The error's text comes from outside the mod and may hold the node's data, so it is dropped.
     if reply.error.code == APP_NOT_LOADED:
         return Failure(Fault.NO_APP)
+    if reply.error.code == INVALID_FAB:
+        if fab_hash := unapproved_hash(reply.error.reason or ""):
+            command = f"flower-ppfl approve {fab_hash} --node FOLDER"
+            return Failure(Fault.NOT_APPROVED, f"they can, by its hash: {command}")
+        return Failure(Fault.APP_REFUSED)
     return Failure(Fault.OFFLINE if reply.error.code in REACHED_NO_APP else Fault.APP_ERROR)

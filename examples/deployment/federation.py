@@ -1,4 +1,4 @@
-"""An unmodified SuperLink and SuperNodes on loopback, with TLS and node authentication."""
+"""A SuperLink and SuperNodes on loopback, with TLS and node authentication."""
 
 import contextlib
 import json
@@ -61,13 +61,14 @@ class Federation:
         )
         self.wait_until(lambda: _is_listening(self._port), "the SuperLink to listen")
 
-    def start_node(self, name: str, node_config: Config) -> None:
+    def start_node(self, name: str, node_config: Config, *, approved_only: bool = False) -> None:
         key = self.folder / f"{name}.key"
         if not key.exists():
             self._flwr("supernode", "register", str(write_node_key(key)), "example")
         self._start(
             name,
-            *("flower-supernode", "--superlink", f"127.0.0.1:{self._port}"),
+            *(("flower-ppfl", "supernode") if approved_only else ("flower-supernode",)),
+            *("--superlink", f"127.0.0.1:{self._port}"),
             *("--host", "127.0.0.1", "--port", str(_free_port())),
             *("--root-certificates", "ca.crt", "--auth-supernode-private-key", str(key)),
             *("--node-config", _config_text(node_config)),

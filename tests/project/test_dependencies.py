@@ -1,4 +1,4 @@
-"""What we import is declared, and what Flower does not export is used in one module."""
+"""What we import is declared, and what Flower does not export is used in `flower_internals`."""
 
 import ast
 import importlib
@@ -58,7 +58,7 @@ def test_every_requirement_of_users_has_a_lower_bound():
 
 
 def outside_flower_internals():
-    return [path for module, path in modules().items() if module != "flower_ppfl.flower_internals"]
+    return [path for module, path in modules().items() if not module.endswith(".flower_internals")]
 
 
 def test_we_import_only_what_flower_exports():

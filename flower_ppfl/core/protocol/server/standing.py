@@ -7,6 +7,7 @@ from enum import Enum, auto
 from flower_ppfl.core.protocol.messages import Reason
 
 _LONGEST_BACK_OFF = 6  # As a power of two, in rounds.
+_LONGEST_FOR_APPROVAL = 2  # An approval may come at any time, and asking starts no app.
 
 
 class Fault(Enum):
@@ -22,6 +23,8 @@ class Fault(Enum):
         "Flower could not load its ClientApp, so the app or a package that it imports, such as "
         "flower-ppfl, is missing on that node; its log has the error"
     )
+    NOT_APPROVED = "its operator has not approved this app"
+    APP_REFUSED = "its SuperNode refused to run this app; its log says why"
     UNPROTECTED = "it answered in the clear, so its ClientApp does not have BlindedPaillierMod"
     GARBLED = "its reply was malformed"
     VERSION = "it has another release of flower-ppfl"
@@ -80,7 +83,7 @@ _CONSEQUENCES: dict[Consequence, tuple[Reason | Fault, ...]] = {
         *(Reason.NO_KEY, Reason.NO_SECRETS, Reason.TOO_LATE, Reason.BLINDERS),
     ),
     Consequence.BACK_OFF: (
-        Fault.NO_APP,
+        *(Fault.NO_APP, Fault.NOT_APPROVED, Fault.APP_REFUSED),
         *(Fault.UNPROTECTED, Fault.VERSION, Fault.OTHER_INPUTS, Reason.INPUTS, Reason.STORAGE),
         *(Reason.BAD_CONFIG, Reason.MIN_COHORT, Reason.LOOSENED, Reason.WEIGHT_KEY),
     ),
@@ -167,7 +170,9 @@ class Standing:
         if then is Consequence.BAR:
             self._move(State.BARRED)
         elif vital or then is Consequence.BACK_OFF or (then is Consequence.WARNING and count > 1):
-            self._until = server_round + 2 ** min(count - 1, _LONGEST_BACK_OFF)
+            unapproved = failure.cause is Fault.NOT_APPROVED
+            longest = _LONGEST_FOR_APPROVAL if unapproved else _LONGEST_BACK_OFF
+            self._until = server_round + 2 ** min(count - 1, longest)
             self._move(State.BACKED_OFF)
         elif then is Consequence.GREET_AGAIN:
             self.disappeared()

@@ -1,0 +1,1 @@
+"""A SuperNode that runs only the apps that its operator has approved."""
