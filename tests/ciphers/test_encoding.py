@@ -57,14 +57,16 @@ def test_words_may_be_read_and_written_in_any_windows(specs, quads):
 
 def test_memory_order_and_byte_order_do_not_matter():
     array = np.arange(12.0).reshape(3, 4)
-    for variant in (np.asfortranarray(array), array.astype(">f4"), array.repeat(2, 1)[:, ::2]):
+    for variant in (np.asfortranarray(array), array.astype(">f8"), array.repeat(2, 1)[:, ::2]):
         assert encode({"w": variant}) == encode({"w": array})
-    assert encode({"w": np.array([1 + 2j], ">c8")}) == encode({"w": np.array([1.0, 2.0])})
+    # These values' cells are narrower than a step, so they are not dithered.
+    assert encode({"w": (array / 16).astype(">f4")}) == encode({"w": array / 16})
+    assert encode({"w": np.array([0.25 + 0.5j], ">c8")}) == encode({"w": np.array([0.25, 0.5])})
 
 
 @pytest.mark.parametrize("kind", [np.int32, np.int64, np.uint32, np.float32, np.float64])
 def test_numpy_weights_encode_as_python_ones(kind):
-    model = {"w": np.array([0.1, -9e6], np.float32)}
+    model = {"w": np.array([0.1, -9e6])}
     assert encode(model, kind(1_000_001)) == encode(model, 1_000_001)
 
 

@@ -1,5 +1,6 @@
 """What comes out of either cipher, against FedAvg in float64."""
 
+import itertools
 import threading
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def random_array(generator, dtype, shape, scale):
     scale=st.sampled_from([1e-6, 1, 300, 1e7]),
     seed=st.integers(0, 2**32),
 )
-def test_both_ciphers_give_the_same_bits_and_match_fedavg(specs, weights, scale, seed):
+def test_both_ciphers_match_fedavg_and_differ_only_by_the_dither(specs, weights, scale, seed):
     generator = np.random.default_rng(seed)
     models = [
         {f"{-index}": random_array(generator, *spec, scale) for index, spec in enumerate(specs)}
@@ -53,11 +54,14 @@ def test_both_ciphers_give_the_same_bits_and_match_fedavg(specs, weights, scale,
     packed, padded = (secure_mean(name, models, weights) for name in CIPHERS)
     assert Layout.of(packed) == Layout.of(padded) == Layout.of(models[0])
     for name, expected in plain_mean(models, weights).items():
-        assert packed[name].tobytes() == padded[name].tobytes()
-        for part in (np.real, np.imag):
-            mean = part(packed[name])
+        is_dithered = packed[name].dtype in ("float16", "float32", "complex64")
+        assert is_dithered or packed[name].tobytes() == padded[name].tobytes()
+        for part, result in itertools.product((np.real, np.imag), (packed, padded)):
+            mean = part(result[name])
+            largest = np.max([abs(part(model[name])) for model in models], 0)
             with np.errstate(over="ignore"):
                 rounding = np.spacing(abs(mean)) if mean.dtype.kind == "f" else 1
+                rounding = np.float64(rounding) + (np.spacing(largest) if is_dithered else 0)
             assert np.all(abs(mean - part(expected)) <= 1e-7 + np.float64(rounding) / 2)
 
 

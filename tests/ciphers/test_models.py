@@ -125,7 +125,7 @@ def test_an_extreme_starting_value_that_all_or_some_nodes_replace(size, extreme)
         return {"least": array}
 
     last, counts = train({"least": np.full(size, extreme, np.float32)}, update)
-    assert last["least"][0] == np.float32(0.0025)
+    assert last["least"][0] == pytest.approx(0.0025, abs=np.spacing(np.float32(0.004)))
     assert counts == [1 + (size > 4), 1, 1, 1]
 
 

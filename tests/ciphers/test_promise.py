@@ -33,10 +33,16 @@ def require_promise(mean, start, last, replies, weights):
         moved = max(moved, np.abs((last or start)[name] - origin).max(), 1e-11)
         # Float64 FedAvg itself rounds at the size of the nodes' values.
         largest = max(np.abs(origin).max(), np.abs(columns).max())
-        rounding = np.spacing(np.abs(array[:3])).astype(np.float64) / 2 + 4 * np.spacing(largest)
-        for value, truth, slack in zip(array.tolist(), exact, rounding, strict=False):
-            assert abs(Fraction(value) - truth) <= min(1e-7, moved * 2**-14) + slack
-        assert (array.reshape(-1, 3) == array[:3]).all()
+        rounding = np.full(3, 4 * np.spacing(largest))
+        rows = array.reshape(-1, 3)
+        if array.dtype == np.float32:
+            rounding += np.spacing(np.abs(columns).max(1).astype(np.float32)) / 2
+        else:
+            assert (rows == array[:3]).all()
+        for row in (rows.min(0), rows.max(0)):
+            slacks = rounding + np.spacing(np.abs(row)).astype(np.float64) / 2
+            for value, truth, slack in zip(row.tolist(), exact, slacks, strict=True):
+                assert abs(Fraction(value) - truth) <= min(1e-7, moved * 2**-14) + slack
 
 
 @settings(max_examples=150)

@@ -1,8 +1,10 @@
 import itertools
 import math
 import os
+from dataclasses import replace
 from fractions import Fraction
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,18 +19,18 @@ SLOT_BYTES = 72
 MODULUS = 2 ** (8 * SLOT_BYTES)
 
 
-def blinded(reports, blinders=2):
+def blinded(reports, blinders=2, attempt=ATTEMPT):
     """Return the uploads, the openings and each blinder's masks."""
     uploads, sources = [], [[] for _ in range(blinders)]
     for weight, values in reports:
         member = Member(os.urandom(32), os.urandom(16), weight)
         secrets = [os.urandom(32) for _ in range(blinders)]
-        described, data = metrics.blind(values, weight, secrets, ATTEMPT, member.nonce)
+        described, data = metrics.blind(values, weight, secrets, attempt, member.nonce)
         uploads.append(m.Upload(m.Ticket(member, CONDITIONS, ()), None, (), described, data, b""))
         for known, secret in zip(sources, secrets, strict=True):
             known.append((secret, member.nonce))
     openings = [m.Opening(one.name, one.length) for one in metrics.common(uploads)]
-    return uploads, openings, [metrics.summed_masks(known, ATTEMPT, openings) for known in sources]
+    return uploads, openings, [metrics.summed_masks(known, attempt, openings) for known in sources]
 
 
 def totals(reports, blinders=2, answering=2):
@@ -49,13 +51,18 @@ def test_the_mean_is_that_of_exact_arithmetic_to_eleven_digits(nodes):
     total = sum(Fraction(weight) for weight, _ in nodes)
     exact = float(sum(Fraction(weight) * Fraction(value) for weight, value in nodes) / total)
     size = float(sum(Fraction(weight) * abs(Fraction(value)) for weight, value in nodes) / total)
+    with np.errstate(over="ignore"):
+        cells = [
+            np.spacing(np.float32(abs(v))) for _, v in nodes if float(np.float32(v)) == v != int(v)
+        ]
+    dither = float(max(cells, default=0)) / 2
     mean = totals([(w, {"one": value, "list": [value, -value], "none": []}) for w, value in nodes])
     for got in (mean["one"], mean["list"][0], -mean["list"][1]):
-        assert got == pytest.approx(exact, rel=0, abs=1e-11 * size + 1e-40)
+        assert got == pytest.approx(exact, rel=0, abs=1e-11 * size + dither + 1e-40)
     assert mean["none"] == []
 
 
-@pytest.mark.parametrize("value", [0.1, 1.0, 0.123, 1e-20, 99.5])
+@pytest.mark.parametrize("value", [0.1, 1.0, 0.123, 1e-20, 99.5, 0.5, 0.25, 0.8125, 1234567.0])
 def test_equal_values_come_back_as_they_were_written(value):
     assert totals([(weight, {"a": value}) for weight in (1.0, 7.0, 300.0)]) == {"a": value}
 
@@ -96,6 +103,33 @@ def test_the_low_bits_of_a_sum_do_not_tell_the_counts():
     spread = max(map(exact, candidates)) - min(map(exact, candidates))
     errors = sorted(abs(servers_slot(reports) - exact(counts)) for _ in range(21))
     assert errors[10] > 100 * spread
+
+
+def test_a_mean_of_float32_ratios_does_not_tell_the_counts():
+    sizes, counts = np.array([211, 347, 503]), np.array([170, 301, 444])
+    shifts = np.array([(a, b, -a - b) for a in range(-30, 31) for b in range(-30, 31)])
+    ratios = ((counts + shifts) / sizes).astype(np.float32).astype(np.float64)
+    candidates, truth = ratios @ sizes / sizes.sum(), len(shifts) // 2
+    reports = [
+        (float(n), {"a": [float(x)] * 200}) for n, x in zip(sizes, ratios[truth], strict=True)
+    ]
+    # From an exact mean, the true counts are among the nearest hundredth of the candidates.
+    misses = np.abs(np.array(totals(reports)["a"])[:, None] - candidates)
+    ranks = (misses < misses[:, [truth]]).mean(1)
+    assert np.median(ranks) > 0.1
+
+
+@pytest.mark.parametrize("value", [0.1, -0.123, 1e-20, 0.99999994, 1.0000001, 54321.9])
+def test_equal_float32_values_come_back_as_the_same_float32(value):
+    value = float(np.float32(value))
+    means = totals([(7.0, {"a": [value] * 300})])["a"]
+    assert set(np.float32(means).tolist()) == {value} and len(set(means)) > 100
+
+
+def test_a_secure_sum_of_float32_values_keeps_its_digits():
+    value, attempt = float(np.float32(0.1)), replace(ATTEMPT, phase=m.Phase.SUM)
+    opened = metrics.unblind(*blinded([(1.0, {"a": value})] * 3, 2, attempt), summing=True)
+    assert opened["a"].value == pytest.approx(3 * value, rel=1e-11, abs=0)
 
 
 def test_a_metric_has_one_slot_and_so_one_total():

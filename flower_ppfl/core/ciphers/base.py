@@ -68,6 +68,7 @@ class Cipher(ABC):
         blinds: Sequence[int],
         check_key: bytes,
         check_mask: int,
+        returned: Arrays | None = None,
         progress: Progress = None,
     ) -> bytes:
         """Return a node's upload.
@@ -84,6 +85,8 @@ class Cipher(ABC):
             32 bytes that the nodes share and the server does not know.
         check_mask : int
             Hides this node's check value. It is uniform mod ``CHECK_MODULUS``, and used once.
+        returned : mapping, optional
+            The reply in its own dtypes, if ``arrays`` were widened from it.
         progress : callable, optional
             Told the finished fraction from time to time, on the calling thread.
 
@@ -98,7 +101,7 @@ class Cipher(ABC):
             self.words,
         ):
             raise ValueError("The key, the plan or the blinding factors are not for this cipher.")
-        encoder = Encoder(plan, start, arrays, weight)
+        encoder = Encoder(plan, start, arrays, weight, returned)
         upload = allocate_bytes(self.size)
         outside, inside = self._share(progress)
         if weight <= plan.most_total_weight:

@@ -5,7 +5,14 @@ from fractions import Fraction
 
 import numpy as np
 
-from flower_ppfl.core.ciphers.changes import differences, flatten, measure, starting_values
+from flower_ppfl.core.ciphers.changes import (
+    differences,
+    flatten,
+    magnitude,
+    measure,
+    starting_values,
+)
+from flower_ppfl.core.ciphers.dither import dither_for
 from flower_ppfl.core.ciphers.lanes import (
     HIGH_SHIFT,
     VALUES_PER_WORD,
@@ -21,6 +28,8 @@ from flower_ppfl.errors import DataError
 
 # Changes of integers from this size on go through Python's integers, as floats would round them.
 LARGE_INTEGER = 2.0**32
+# Values that are dithered at a time, so that the many passes over them stay in the cache.
+_DITHER_CHUNK = 2**14
 
 
 class DoesNotFit(Exception):
@@ -41,9 +50,20 @@ class DoesNotFit(Exception):
 
 
 class Encoder:
-    """Reads a node's weighted changes as words. Making one checks that they fit."""
+    """Reads a node's weighted changes as words. Making one checks that they fit.
 
-    def __init__(self, plan: Plan, start: Arrays, arrays: Arrays, weight: float) -> None:
+    ``returned`` is the reply as the app made it, if ``arrays`` were widened from that. Its dtypes
+    set the dither, so each reading of a word is a fresh draw. A total is not dithered.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        start: Arrays,
+        arrays: Arrays,
+        weight: float,
+        returned: Arrays | None = None,
+    ) -> None:
         require_weight(weight)
         specs = plan.layout.arrays
         if len(arrays) != len(specs) or not all(
@@ -53,6 +73,11 @@ class Encoder:
         self._plan = plan
         self._values = [flatten(arrays[spec.name]) for spec in specs]
         self._starts = [starting_values(spec, start) for spec in specs]
+        dtypes = [(returned or arrays)[spec.name].dtype for spec in specs]
+        self._dithers = [None if plan.summing else dither_for(dtype) for dtype in dtypes]
+        self._widened = [
+            d != arrays[spec.name].dtype for d, spec in zip(dtypes, specs, strict=True)
+        ]
         self._factors = [float(weight) * array.scale for array in plan.arrays]
         share = float(weight) / plan.most_total_weight
         self._weight_word = float(math.ceil(share * 2.0 ** (WORD_BITS - 2)))
@@ -62,9 +87,8 @@ class Encoder:
 
     def _require_fit(self) -> None:
         from_zero, wider = [], False
-        for spec, array, change in zip(
-            self._plan.layout.arrays, self._plan.arrays, self._changes, strict=True
-        ):
+        for index, spec in enumerate(self._plan.layout.arrays):
+            array, change = self._plan.arrays[index], self._changes[index]
             if not math.isfinite(change.largest):
                 raise DataError(
                     f"Array {spec.name!r} holds NaN or infinity that the starting model lacks. "
@@ -77,10 +101,24 @@ class Encoder:
                 )
             if change.replaces and array.lane is not Lane.FROM_ZERO:
                 from_zero.append(spec.name)
-            elif change.largest > array.limit:
+            elif change.largest > array.limit or not self._dither_fits(index):
                 wider = True
         if from_zero or wider:
             raise DoesNotFit(tuple(from_zero), wider)
+
+    def _dither_fits(self, index: int) -> bool:
+        """Tell whether every draw would fit, so that the answer never depends on one."""
+        array, dither = self._plan.arrays[index], self._dithers[index]
+        largest = self._changes[index].largest
+        # Two words have room beyond their limit for the dither of any change that they take.
+        if dither is None or not largest or array.lane in WORDS_PER_VALUE:
+            return True
+        # A value that left a point of its own grid moves by at most half of its change.
+        if not self._widened[index] and 1.5 * largest <= array.limit:
+            return True
+        new, old = self._values[index], self._starts[index]
+        size = magnitude(new[(new != old) & np.isfinite(new)])
+        return largest + dither.reach(size) <= array.limit
 
     def read(self, first_word: int, out: Limbs) -> None:
         """Fill ``out`` with the words from a multiple of 4 on, and zeros past the last."""
@@ -94,13 +132,35 @@ class Encoder:
     def _read_shared(self, section: Section, offset: int, out: Limbs) -> None:
         lanes, values = VALUES_PER_WORD[section.lane], np.empty(out.shape[1])
         for lane in range(lanes):
-            filled = 0
+            filled, low_bits = 0, None
             first = lane * len(section.words) + offset
             for index, stretch, place in section.parts(first, values.size):
                 self._weigh(index, stretch, values[place])
+                if (bits := self._round(index, stretch, values[place])) is not None:
+                    low_bits = np.zeros(values.size) if low_bits is None else low_bits
+                    low_bits[place] = bits
                 filled = place.stop
             values[filled:] = 0
-            add_lane(out, np.rint(values, out=values), lane, lanes)
+            if low_bits is not None and lanes > 1:
+                values += low_bits
+            elif low_bits is not None:
+                add_lane(out, low_bits, lane, lanes)
+            add_lane(out, values, lane, lanes)
+
+    def _round(self, index: int, stretch: slice, steps: Floats) -> Floats | None:
+        """Round in place, and return any low bits that are to be added."""
+        dither, largest = self._dithers[index], self._changes[index].largest
+        if dither is None or not largest:
+            np.rint(steps, out=steps)
+            return None
+        values, low_bits = self._values[index][stretch], None
+        for at in range(0, steps.size, _DITHER_CHUNK):
+            chunk = slice(at, at + _DITHER_CHUNK)
+            bits = dither.round(steps[chunk], values[chunk], self._factors[index], largest)
+            if bits is not None:
+                low_bits = np.zeros(steps.size) if low_bits is None else low_bits
+                low_bits[chunk] = bits
+        return low_bits
 
     def _weigh(self, index: int, stretch: slice, out: Floats) -> None:
         new, old = self._values[index][stretch], self._starts[index][stretch]
@@ -118,12 +178,16 @@ class Encoder:
     def _read_double(self, section: Section, offset: int, out: Limbs) -> None:
         width = WORDS_PER_VALUE[section.lane]
         words = np.zeros((out.shape[1] // width, width))
+        low_bits = np.zeros_like(words)
         large: dict[int, int] = {}
         for index, stretch, place in section.parts(offset // width, len(words)):
             new, old = self._values[index][stretch], self._starts[index][stretch]
             factor = self._factors[index]
             changes, replaced = differences(new, old)
-            words[place, 0] = changes * factor
+            steps = changes * factor
+            if (bits := self._round(index, stretch, steps)) is not None:
+                low_bits[place, 0] = bits
+            words[place, 0] = steps
             if section.lane is Lane.FROM_ZERO:
                 words[place, 2] = np.where(replaced, 0.0, self._weight_word)
                 words[place, 3] = np.where(replaced, self._weight_word, 0.0)
@@ -134,6 +198,7 @@ class Encoder:
         words[:, 1] = np.rint(words[:, 0] * 2.0**-HIGH_SHIFT)
         words[:, 0] = np.rint(words[:, 0] - words[:, 1] * 2.0**HIGH_SHIFT)
         add_lane(out, words.ravel(), 0, 1)
+        add_lane(out, low_bits.ravel(), 0, 1)
         for at, value in large.items():
             high = (value + 2 ** (HIGH_SHIFT - 1)) >> HIGH_SHIFT
             out[:, at : at + 2] = from_integers([value - (high << HIGH_SHIFT), high])

@@ -1,6 +1,7 @@
 """The plan of an attempt: each array's lane, scale and limit. Every node derives the same one.
 
 A node sends ``round(change * weight * scale)`` for each value, if no change is beyond the limit.
+The dither counts as a part of the change.
 The sizing bounds the cohort's weights, and so:
 
 - no sum is beyond ``limit * most_total_weight * scale``, which the scale keeps within the lane;
@@ -28,6 +29,7 @@ from flower_ppfl.core.ciphers.changes import (
     starting_values,
     values_like,
 )
+from flower_ppfl.core.ciphers.dither import dither_for
 from flower_ppfl.core.ciphers.lanes import LANE_BITS, Lane, Section, arrange
 from flower_ppfl.core.ciphers.layout import Arrays, Layout
 from flower_ppfl.core.ciphers.sizing import Sizing, Width
@@ -241,11 +243,14 @@ def _bounded_change(change: Change | None, sent: Values | None, step: float) -> 
     if sent is None:
         return math.inf
     # Rounding to the dtype can lengthen a step, at worst to twice its size.
-    rounding = 1.0
+    rounding, size = 1.0, math.inf
     if sent.dtype.kind == "f":
-        limits = np.finfo(sent.dtype)
-        rounding = min(step, float(limits.eps) * (magnitude(sent) + step + float(limits.tiny)))
-    return ((0.0 if change is None else change.largest) + step + rounding) / _FILL
+        limits, size = np.finfo(sent.dtype), magnitude(sent)
+        rounding = min(step, float(limits.eps) * (size + step + float(limits.tiny)))
+    largest = (0.0 if change is None else change.largest) + step + rounding
+    if dither := dither_for(sent.dtype):
+        largest += min(largest / 2, dither.reach(size + step + rounding))
+    return largest / _FILL
 
 
 def _plan_array(sizing: Sizing, narrowest: Lane, need: float, tolerance: float) -> ArrayPlan:

@@ -18,6 +18,7 @@ from flower_ppfl.core.protocol.messages import (
     Attempt,
     Metric,
     Opening,
+    Phase,
     Upload,
 )
 from flower_ppfl.core.protocol.outcome import Metrics
@@ -33,6 +34,10 @@ _LARGEST_SUM = 2**475
 # apart in an exact sum. So each value is moved at random by up to this share of itself.
 _DITHER_BITS = 42
 _DIGITS = 12
+# A float32's error is far larger, so it moves within its whole cell. A number as short as 0.5 or
+# 99.25 has most likely not been rounded, and counts as a float64.
+_FLOAT32_BITS = 24
+_SHORT_BITS = 16
 
 
 class Form(StrEnum):
@@ -54,7 +59,7 @@ def blind(
     """Return the metrics' descriptions, and their blinded values. Integers are counts."""
     described = describe(metrics)
     slots = [
-        _encode(value, 1 if metric.integer else weight)
+        _encode(value, 1 if metric.integer else weight, summing=attempt.phase is Phase.SUM)
         for metric in described
         for value in as_list(metrics[metric.name])
     ]
@@ -157,13 +162,24 @@ def _require_limits(metrics: Sequence[Metric | Opening]) -> None:
         raise MalformedError("there are too many metrics, or two with one name")
 
 
-def _encode(value: float, weight: float) -> int:
+def _encode(value: float, weight: float, *, summing: bool) -> int:
     if not abs(value) <= _LARGEST:
         # A count of such nodes beside the sum of the others would expose a lone finite value.
         return secrets.randbelow(_MODULUS)
     slot = round(Fraction(value) * Fraction(weight) * _SCALE)
     spread = 0 if value == int(value) else abs(slot) >> _DITHER_BITS
+    if spread and not summing:
+        spread = max(spread, int(_float32_radius(value) * Fraction(weight) * _SCALE))
     return slot + secrets.randbelow(2 * spread + 1) - spread
+
+
+def _float32_radius(value: float) -> Fraction:
+    """Return how far a value that was rounded to float32 may move, and 0 for any other."""
+    mantissa, exponent = math.frexp(value)
+    if (mantissa * 2**_SHORT_BITS).is_integer() or not (mantissa * 2**_FLOAT32_BITS).is_integer():
+        return Fraction()
+    # The edge is left free, so that a mean of equal values stays in their cell at 12 digits.
+    return Fraction(math.ldexp(1 - 2**-10, exponent - _FLOAT32_BITS - 1))
 
 
 def _decode(slot: int, weight: Fraction | None, integer: bool) -> float:

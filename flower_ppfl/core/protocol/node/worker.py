@@ -168,6 +168,7 @@ class Worker:
             blinds=blinding.summed_factors(sources, attempt, "model", count, key.public.n),
             check_key=check.key,
             check_mask=check.mask,
+            returned=outcome.arrays,
             progress=progress_logger("Encrypting the update"),
         )
         return encoding, count, body
