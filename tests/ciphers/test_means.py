@@ -104,6 +104,9 @@ def test_cases_that_secure_aggregation_often_gets_wrong(name):
         "half": np.array([5 / 3, 65504], np.float16),
     }
     assert list(mean) == list(expected)
+    # The dither of 0, 1 and 4 can take their mean to the next float16.
+    assert mean["half"][0] == pytest.approx(5 / 3, abs=2.0**-10)
+    expected["half"][0] = mean["half"][0]
     for key, array in expected.items():
         np.testing.assert_array_equal(mean[key], array, strict=True)
         assert mean[key].flags.writeable

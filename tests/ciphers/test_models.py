@@ -26,7 +26,11 @@ def train(start, update, weights=WEIGHTS, rounds=4):
             assert last[name].dtype == replies[0][name].dtype
             if last[name].dtype.kind in "fc":
                 scale = np.abs(mean[np.isfinite(mean)]).max(initial=0)
-                np.testing.assert_allclose(last[name], mean, 1e-7, min(1e-7, scale * 2**-13))
+                largest = np.abs([reply[name] for reply in replies]).max(0).astype(np.float64)
+                is_dithered = last[name].real.dtype == np.float32
+                dither = np.where(np.isfinite(largest), largest, 0) * 2**-24 * is_dithered
+                slack = min(1e-7, scale * 2**-13) + dither
+                assert np.isclose(last[name], mean, 1e-7, slack, equal_nan=True).all()
             else:
                 np.testing.assert_array_equal(last[name], np.rint(mean))
         counts.append(len(attempts))
@@ -125,7 +129,7 @@ def test_an_extreme_starting_value_that_all_or_some_nodes_replace(size, extreme)
         return {"least": array}
 
     last, counts = train({"least": np.full(size, extreme, np.float32)}, update)
-    assert last["least"][0] == pytest.approx(0.0025, abs=np.spacing(np.float32(0.004)))
+    assert last["least"][0] == pytest.approx(0.0025, abs=2.0**-31)
     assert counts == [1 + (size > 4), 1, 1, 1]
 
 

@@ -76,7 +76,9 @@ def test_no_mean_of_a_wild_training_is_outside_the_promise(data, dtype, size, no
         present = nodes[: len(cohort)]
         mean = secure_mean(BareRound, replies, present, expected=known, start=start, last=last)
         require_promise(mean, start, last, replies, present)
-        last, known[: len(cohort)] = mean, present
+        # The dither can make the repeats differ.
+        last = {name: np.resize(array[:3], array.size) for name, array in mean.items()}
+        known[: len(cohort)] = present
 
 
 @pytest.mark.parametrize("nodes", [2, 5, 100, 1024])

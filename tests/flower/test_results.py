@@ -103,7 +103,9 @@ def test_names_order_shapes_and_dtypes_are_kept(cipher):
         dtype = arrays(0)[name].dtype
         assert (result[name].dtype, result[name].shape) == (dtype, mean.shape)
         expected = mean if dtype.kind == "f" else np.rint(mean)
-        np.testing.assert_allclose(result[name], expected.astype(dtype), rtol=0, atol=1e-7)
+        # Only the last float16 differs between nodes, so only it can show their dither.
+        slack = 1e-7 + (np.array([0, 0, 2.0**-10]) if name == "half" else 0)
+        assert (abs(result[name].astype(np.float64) - expected.astype(dtype)) <= slack).all()
 
 
 def test_fifty_nodes_with_uneven_weights_at_both_limits():

@@ -74,8 +74,7 @@ class Dither:
         # The cell's integers, counted from the nearest, which serves if the cell holds none.
         below, count = radius - rest, np.add(radius, rest, out=radius)
         for side in (below, count):
-            side *= side > 0
-            np.floor(side, out=side)
+            np.floor(side.clip(0, np.inf, out=side), out=side)
         count += below
         count += 1
         count *= _uniform(stream, count.size, 16 if widest <= _FEW else 32, kind)

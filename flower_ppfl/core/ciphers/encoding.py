@@ -28,8 +28,6 @@ from flower_ppfl.errors import DataError
 
 # Changes of integers from this size on go through Python's integers, as floats would round them.
 LARGE_INTEGER = 2.0**32
-# Values that are dithered at a time, so that the many passes over them stay in the cache.
-_DITHER_CHUNK = 2**14
 
 
 class DoesNotFit(Exception):
@@ -153,14 +151,7 @@ class Encoder:
         if dither is None or not largest:
             np.rint(steps, out=steps)
             return None
-        values, low_bits = self._values[index][stretch], None
-        for at in range(0, steps.size, _DITHER_CHUNK):
-            chunk = slice(at, at + _DITHER_CHUNK)
-            bits = dither.round(steps[chunk], values[chunk], self._factors[index], largest)
-            if bits is not None:
-                low_bits = np.zeros(steps.size) if low_bits is None else low_bits
-                low_bits[chunk] = bits
-        return low_bits
+        return dither.round(steps, self._values[index][stretch], self._factors[index], largest)
 
     def _weigh(self, index: int, stretch: slice, out: Floats) -> None:
         new, old = self._values[index][stretch], self._starts[index][stretch]
