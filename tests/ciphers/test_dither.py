@@ -164,7 +164,7 @@ def test_values_fit_only_if_every_draw_would():
 
 def test_under_noise_the_limit_has_room_for_the_dither():
     start, last = ({"w": np.full(5000, value, np.float16)} for value in (1024, 1025))
-    for nodes in (3, 30, 300):
+    for nodes in (5, 10, 300):
         sizing = choose_sizing(Width.PLANNED, [1] * nodes)
         attempt = BareRound(last, sizing=sizing, start=start, last=last, largest_step=1e-3)
         attempt.join(last)

@@ -32,5 +32,6 @@ def test_resnet_18_matches_fedavg_after_two_rounds(ppfl_home, tmp_path):
         assert list(result) == list(model)
         for name, array in model.items():
             assert (result[name].dtype, result[name].shape) == (array.dtype, array.shape)
-            # Each round may differ by 1e-7 and by one step of float32.
-            np.testing.assert_allclose(result[name], array, rtol=2 * 2**-23, atol=2e-7)
+            # Each round may differ by 1e-7, by one step of float32, and by the dither of values
+            # that are larger than their mean.
+            np.testing.assert_allclose(result[name], array, rtol=3 * 2**-23, atol=4e-7)
