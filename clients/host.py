@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -69,7 +70,16 @@ class AppHost:
 
     def config_digest(self, order: Work) -> bytes:
         content = content_digest(self.message.metadata.message_type, self._records)
-        return digest("config", content, order.record_name.encode(), order.weight_key.encode())
+        # A server can start two runs with other settings, and send each node's order in either.
+        context, group = self.context, self.message.metadata.group_id
+        told = [
+            context.run_id,
+            dict(context.run_config),
+            group,
+            order.record_name,
+            order.weight_key,
+        ]
+        return digest("config", content, json.dumps(told, sort_keys=True).encode())
 
     def work(self, order: Work, model: Arrays) -> Outcome:
         try:

@@ -118,6 +118,7 @@ def protect(
             arrays=_noise_update(run, settings, ledger, training_id, received, min_cohort),
             metrics={},
             largest_step=settings.largest_step(min_cohort),
+            noise=settings.sigma(min_cohort),
             shares_noise=settings.plan(min_cohort).shared_over > 1,
         )
     from flower_ppfl.clients.dp_sgd_guards import Guard  # It loads PyTorch.

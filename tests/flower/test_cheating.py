@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord, Message, RecordDict
 
 from flower_ppfl import load_model
 from flower_ppfl.core.ciphers.cipher import make_cipher
@@ -12,13 +11,7 @@ from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import wire
 from flower_ppfl.core.protocol.headers import Encoding
 from flower_ppfl.core.protocol.models import GlobalModel, body_digest
-from flower_ppfl.core.protocol.server.context import Server, SessionSettings
-from flower_ppfl.core.protocol.server.link import Dispatch, Received
-from flower_ppfl.core.protocol.server.phases import Job, Task
-from flower_ppfl.core.protocol.server.session import Session
-from flower_ppfl.core.protocol.server.training import MemoryStore, Training
 from flower_ppfl.errors import TrainingError
-from flower_ppfl.strategies.transport import GridTransport
 from tests.apps import (
     CIPHERS,
     INITIAL,
@@ -32,46 +25,16 @@ from tests.apps import (
     step_of,
     train,
 )
+from tests.flower.cheat import Cheat
 from tests.grid import MemoryGrid
 
 
-class Cheat:
-    """A server that plays honest rounds, and can send any order besides."""
-
-    def __init__(self, grid, cipher="paillier", reveal="never"):
-        settings = SessionSettings(grid.run_id, m.Reveal(reveal), 3, cipher, 2048, 20, 60)
-        self.store = MemoryStore()
-        training = Training.begin(INITIAL, self.store)
-        self.server = Server(settings, GridTransport(grid, 1), training)
-        self.session = Session(self.server)
-        self.session.enrol(3)
-        self.peers, self.key = self.session.trainers(), self.server.link.public_key
-
-    def play(self, number):
-        """Return the round's aggregate and its body, which no node has seen yet."""
-        content = RecordDict({"config": ConfigRecord({"server-round": number})})
-        tasks = {
-            p.node_id: Task(Message(content, p.node_id, "train"), "arrays") for p in self.peers
-        }
-        self.tally = self.session.play_round(Job(number, tasks, "num-examples", 60))
-        model = self.session.training.newest.model
-        return model, self.store.body(model)
-
-    def ask(self, order, bodies=None, peers=None):
-        dispatches = dict.fromkeys(peers or self.peers, Dispatch(order, bodies or {}))
-        answers = self.server.link.ask("cheat", dispatches, 60).values()
-        return [a.result if isinstance(a, Received) else a.cause for a in answers]
-
-    def offer(self, header, body):
-        model = GlobalModel.of(replace(header, body=body_digest(body)))
-        return self.ask(m.Save(m.Delivery(model.frame)), {m.Body.MODEL: body})
-
-    def sum_of(self, header, bodies):
-        cipher = make_cipher(header.origin.cipher, header.encoding.words, self.key)
-        total = cipher.start_sum()
-        for body in bodies:
-            total.add(body)
-        return total.unblind([0] * cipher.blinded_count)
+def sum_of(cheat, header, bodies):
+    cipher = make_cipher(header.origin.cipher, header.encoding.words, cheat.key)
+    total = cipher.start_sum()
+    for body in bodies:
+        total.add(body)
+    return total.unblind([0] * cipher.blinded_count)
 
 
 def uploads(grid, server_round):
@@ -90,15 +53,15 @@ def add_to_one_value(cheat, grid, header, body):
 
 
 def double_the_sum(cheat, grid, header, body):
-    return header, cheat.sum_of(header, [body, body])
+    return header, sum_of(cheat, header, [body, body])
 
 
 def add_an_upload_twice(cheat, grid, header, body):
-    return header, cheat.sum_of(header, [body, uploads(grid, 3)[0]])
+    return header, sum_of(cheat, header, [body, uploads(grid, 3)[0]])
 
 
 def replay_an_upload(cheat, grid, header, body):
-    return header, cheat.sum_of(header, [body, uploads(grid, 2)[0]])
+    return header, sum_of(cheat, header, [body, uploads(grid, 2)[0]])
 
 
 def lower_the_weights(cheat, grid, header, body):

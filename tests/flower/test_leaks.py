@@ -6,11 +6,11 @@ from flwr.app import Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
-from flower_ppfl.clients import BlindedPaillierMod
+from flower_ppfl.clients import BlindedPaillierMod, UpdateNoise
 from flower_ppfl.core import storage
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.state import models
-from flower_ppfl.errors import TrainingError
+from flower_ppfl.errors import ConfigError, TrainingError
 from flower_ppfl.flower_records import to_record
 from tests.apps import (
     BLINDER,
@@ -219,3 +219,42 @@ class TestInputs:
     def test_too_few_that_agree_stop_the_run(self):
         with MemoryGrid(self.toy([2]).app) as grid, pytest.raises(TrainingError, match="'classes'"):
             train(grid)
+
+
+def test_a_node_cannot_take_itself_out_of_the_mean_and_keep_anothers_update():
+    toy = Toy(weight=[5000, 4000, 20].__getitem__)
+    with MemoryGrid(toy.app) as grid:
+        with pytest.raises(TrainingError, match=r"99.6% .* takes its own out.*max_share"):
+            train(grid, no_evaluation())
+        assert not [message for message in grid.sent if step_of(message)[0] == "unblind-train"]
+        assert_same(train(grid, no_evaluation(), min_cohort=2).arrays, toy.mean(2))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "members"), [(1, [0, 1, 2, 3]), (8, [1, 2, 3]), (None, [1, 2, 3])]
+)
+def test_a_node_shares_noise_only_with_enough_that_add_as_much(theirs, members, caplog):
+    def noise(context):
+        epsilon = theirs if context.node_config["partition-id"] else 1
+        settings = {"delta": 1e-5, "clip_norm": 1.0, "rounds": 1, "shared": True}
+        return epsilon and UpdateNoise(epsilon=epsilon, **settings)
+
+    toy = Toy(weight=lambda partition: 1, mods=[BlindedPaillierMod(noise=noise)])
+    with MemoryGrid(toy.app, 4) as grid:
+        train(grid, no_evaluation(), rounds=1)
+        assert cohort(grid, 1) == members
+        named = f"(node {grid.nodes[0].id}) at 'train': it shares its update noise"
+        assert (named in caplog.text) == (theirs != 1)
+        if theirs != 1:
+            with pytest.raises(TrainingError, match="shares its update noise"):
+                train(grid, no_evaluation(), rounds=1, min_cohort=4)
+
+
+def test_a_strategy_that_swaps_the_starting_model_is_told_the_remedy():
+    class Swapping(FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            own = to_record({name: array + 1 for name, array in INITIAL.items()})
+            return super().configure_train(server_round, own, config, grid)
+
+    with MemoryGrid(Toy().app) as grid, pytest.raises(ConfigError, match=r"pass that to start"):
+        train(grid, Swapping())

@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -82,6 +83,37 @@ def test_of_cohorts_asked_at_once_only_one_is_answered(scene):
         assert list(pool.map(scene.ask, questions)).count(m.Reason.ANSWERED) == 7
 
 
+def test_an_end_in_the_midst_of_an_answer_does_not_erase_the_record(scene):
+    """Another process ends the session as soon as this one lets go of the session's table."""
+    assert scene.answers(scene.question([0, 1, 2, 3]))
+    store, table_of = scene.node.store, scene.node.store.session_table
+
+    @contextmanager
+    def then_ended():
+        with table_of() as table:
+            yield table
+        store.erase_session()
+
+    store.session_table = then_ended
+    assert scene.ask(scene.question([0, 1, 2])) is m.Reason.ANSWERED
+
+
+@pytest.mark.parametrize(
+    ("weights", "phase", "answered"),
+    [
+        ((50, 40, 2), m.Phase.TRAIN, False),
+        ((57, 40, 3), m.Phase.TRAIN, True),
+        ((50, 40, 2), m.Phase.EVALUATE, True),
+    ],
+)
+def test_no_member_is_left_with_nearly_one_update_once_it_takes_its_own_out(
+    scene, weights, phase, answered
+):
+    demand, sizing = replace(CONDITIONS, max_share=0.95), choose_sizing(Width.PLANNED, weights)
+    question = scene.question([0, 1, 2], weights, demand, phase=phase, sizing=sizing)
+    assert scene.answers(question) == answered
+
+
 def test_a_model_is_evaluated_once_whatever_the_round_is_called(scene):
     evaluating = {"phase": m.Phase.EVALUATE}
     assert scene.answers(scene.question([0, 1, 2, 3], **evaluating))
@@ -106,6 +138,7 @@ def test_a_step_that_would_round_the_lighter_nodes_to_zero_is_refused(scene):
         ({"max_share": 0.3}, m.Reason.DOMINATED),
         ({"one_config": True, "config": b"c" * 32}, m.Reason.MIXED_CONFIG),
         ({"encoding": b"e" * 32}, m.Reason.BAD_COHORT),
+        ({"noise": 1.0, "shares_noise": True}, m.Reason.TOO_LITTLE_NOISE),
         ({"factors": 1}, m.Reason.BAD_COHORT),
     ],
 )

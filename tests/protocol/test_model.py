@@ -14,8 +14,11 @@ UNBLINDING = [
     "NO_JOINT_LOSS",
     "NO_MIN_COHORT",
     "NO_ONE_ANSWER_A_ROUND",
+    "NO_ONE_LOCK",
+    "NO_END_OF_UPDATE",
 ]
-CLOSING = ["NO_ONE_CLOSURE", "NO_PINNED_CLOSURE"]
+PINS = ["NO_PINNED_SECRET"]
+CLOSING = ["NO_ONE_CLOSURE", "NO_PINNED_CLOSURE", "NO_LASTING_CLOSURE"]
 
 
 def explore(folder, *names):
@@ -33,7 +36,9 @@ def explore(folder, *names):
     return output
 
 
-@pytest.mark.parametrize("names", [(), ("CLOSING",)], ids=["unblinding", "closing"])
+@pytest.mark.parametrize(
+    "names", [(), ("PINS",), ("CLOSING",)], ids=["unblinding", "pins", "closing"]
+)
 def test_no_sequence_of_requests_leaks(tmp_path, names):
     output = explore(tmp_path, *names)
     assert "errors: 0" in output
@@ -42,7 +47,7 @@ def test_no_sequence_of_requests_leaks(tmp_path, names):
     assert not re.search(r"unblinding\.pml:\d+, state \d+, \"assert", output)
 
 
-@pytest.mark.parametrize("rule", UNBLINDING + CLOSING)
+@pytest.mark.parametrize("rule", UNBLINDING + PINS + CLOSING)
 def test_each_rule_is_needed(tmp_path, rule):
-    names = [rule, "CLOSING"] if rule in CLOSING else [rule]
+    names = [rule, *["CLOSING"] * (rule in CLOSING), *["PINS"] * (rule in PINS)]
     assert "assertion violated" in explore(tmp_path, *names)

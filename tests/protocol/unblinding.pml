@@ -2,6 +2,9 @@
  * The rules for blinders, sending again and closing a key, against a server that asks anything in
  * any order. Four nodes each hold one update of one round, and any of them can be a blinder.
  *
+ * By default all blinders are honest. With PINS, every node pins node 0, and the others answer
+ * anything. The server may end node 0's session, and the workers', at any time.
+ *
  * Sets of nodes are bit masks. Define one of the NO_... names to take that rule out.
  */
 
@@ -21,7 +24,9 @@ byte kept;                  /* the blinders that both attempts name with the sam
 byte answered[NODES];       /* a blinder's record: the question that it answered, or 0 */
 byte answers[ATTEMPTS * 16];/* what the server holds: by attempt and cohort, who has answered */
 byte opened;                /* the first cohort whose sum the server has */
-byte lost;                  /* the blinder that has lost its folder, if any */
+byte lost;                  /* 1 while node 0 has a second secret to come, and 2 after */
+bool workers_ended;         /* their records of sending are gone, and so are their updates */
+byte checked;               /* a question whose secret node 0 has checked, and yet to record */
 
 #define question(a, cohort) ((a) * 16 + (cohort))
 
@@ -34,6 +39,9 @@ active proctype server() {
     /* Nodes are alike, so the first attempt's blinders may as well be the first nodes. */
     if :: blinders[0] = 1 :: blinders[0] = 3 :: blinders[0] = 7 fi;
     select(n : 1 .. ALL);
+#ifdef PINS
+    n = n | 1;
+#endif
     atomic { blinders[1] = n; n = 0; intact[0] = blinders[0]; intact[1] = blinders[1];
              kept = blinders[0] & blinders[1] };
     /* A blinder may have lost its secret, and issued a new one for the second attempt. */
@@ -47,20 +55,35 @@ end:
     :: atomic {    /* Ask a node for its update. */
         pick_attempt(a); pick_node(n);
         if
+#ifndef NO_END_OF_UPDATE
+        :: workers_ended
+#endif
+#if defined(PINS) && !defined(NO_PINNED_SECRET)
+        :: !workers_ended && (uploaded[1 - a] & bit(n)) && !(kept & 1)
+#endif
 #ifndef NO_KEPT_BLINDER
 #ifdef NO_SAME_SECRET
-        :: (uploaded[1 - a] & bit(n)) && !(blinders[0] & blinders[1])
+        :: !workers_ended && (uploaded[1 - a] & bit(n)) && !(blinders[0] & blinders[1])
 #else
-        :: (uploaded[1 - a] & bit(n)) && !kept
+        :: !workers_ended && (uploaded[1 - a] & bit(n)) && !kept
 #endif
 #endif
         :: else -> uploaded[a] = uploaded[a] | bit(n)
         fi;
         a = 0; n = 0 }
 
-    :: atomic {    /* That blinder's loss happens now. Its secret and its record go together. */
-        lost == 1 -> lost = 2; answered[0] = 0;
-        intact[0] = intact[0] & 14; intact[1] = intact[1] | 1 }
+    :: atomic {    /* End node 0's session. Its secret and its record go together. */
+        answered[0] = 0; intact[0] = intact[0] & 14;
+        if
+        :: lost == 1 -> lost = 2; intact[1] = intact[1] | 1
+        :: else -> intact[1] = intact[1] & 14
+        fi }
+
+    :: workers_ended = true
+
+#ifdef NO_ONE_LOCK
+    :: atomic { (intact[0] & 1) -> if :: checked = 7 :: checked = ALL fi }
+#endif
 
 #ifdef NO_JOINT_LOSS
     :: atomic { answered[0] = 0 }
@@ -71,7 +94,10 @@ end:
         if :: cohort = 1 :: cohort = 3 :: cohort = 7 :: cohort = 11 :: cohort = 13 :: cohort = 14
            :: cohort = ALL fi;
         if
-        :: ((intact[a] & bit(n)) && (cohort & ~uploaded[a]) == 0
+        :: (((intact[a] & bit(n)) || (n == 0 && checked == question(a, cohort))) && (cohort & ~uploaded[a]) == 0
+#ifdef PINS
+           && n == 0
+#endif
 #ifndef NO_MIN_COHORT
            && size(cohort) >= MIN_COHORT
 #endif
@@ -82,7 +108,11 @@ end:
 #endif
            ) ->
             answered[n] = question(a, cohort);
+#ifdef PINS
+            answers[question(a, cohort)] = blinders[a];    /* The others' answers are to be had. */
+#else
             answers[question(a, cohort)] = answers[question(a, cohort)] | bit(n);
+#endif
             if
             :: answers[question(a, cohort)] == blinders[a] ->
                 assert(size(cohort) >= MIN_COHORT);
@@ -122,6 +152,9 @@ end:
         :: else ->
             if
             :: closed[n] = model; closures[model] = closures[model] | bit(n)    /* Close */
+#ifdef NO_LASTING_CLOSURE
+            :: closures[model] = closures[model] | bit(n)    /* Close, in a summing session */
+#endif
             :: (size(closures[model]) >= needed                                 /* Disclose */
 #ifndef NO_PINNED_CLOSURE
                && (closures[model] & PINNED)

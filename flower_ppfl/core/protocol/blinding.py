@@ -9,8 +9,10 @@ from flower_ppfl.core.ciphers.sizing import MAX_NODES, MAX_WEIGHT, MIN_WEIGHT
 from flower_ppfl.core.ciphers.streams import Stream, derive, digest
 from flower_ppfl.core.protocol import wire
 from flower_ppfl.core.protocol.headers import Member
-from flower_ppfl.core.protocol.messages import Attempt, Conditions
+from flower_ppfl.core.protocol.messages import Attempt, Conditions, Phase, Ticket
 from flower_ppfl.errors import MalformedError
+
+_NOISE_TOLERANCE = 1e-9
 
 
 def key_id(public_key: PublicKey) -> bytes:
@@ -64,8 +66,29 @@ def is_valid_weight(weight: float) -> bool:
     return MIN_WEIGHT <= weight <= MAX_WEIGHT
 
 
-def largest_share(weights: Sequence[float]) -> float:
-    return max(weights) / math.fsum(weights)
+def largest_share(weights: Sequence[float], attempt: Attempt) -> float:
+    """Return the largest weight's share of what a reader of the sum does not know already.
+
+    Every member reads a round's model, and can take its own update out. The second heaviest gains
+    most by that. With a ``min_cohort`` of 2, the user has accepted it.
+    """
+    *others, largest = sorted(weights)
+    if attempt.phase is Phase.TRAIN and attempt.terms.min_cohort > 2:
+        others = others[:-1]
+    return largest / math.fsum([largest, *others])
+
+
+def lacking_noise(tickets: Sequence[Ticket], min_cohort: int) -> list[bytes]:
+    """Return the members that share noise with too few others that added as much."""
+    if len(tickets) < min_cohort:
+        return []
+    # Equal settings may differ in their last digits from one machine to another.
+    assured = sorted(t.conditions.noise for t in tickets)[-min_cohort] * (1 + _NOISE_TOLERANCE)
+    return [
+        t.member.identity
+        for t in tickets
+        if t.conditions.shares_noise and t.conditions.noise > assured
+    ]
 
 
 def cohort_problem(cohort: Sequence[Member], min_cohort: int) -> str | None:

@@ -168,10 +168,14 @@ class Conditions:
     encoding: Digest
     factors: int
     config: Digest
-    """Of the records that came with the model."""
+    """Of all that the app was told besides the model."""
     one_config: bool
     max_share: float
     """The largest part of the cohort's weight that any member may have."""
+    noise: float = 0
+    """The standard deviation of the update noise that it added."""
+    shares_noise: bool = False
+    """Whether ``min_cohort`` members must have added as much."""
 
 
 @dataclass(frozen=True)
@@ -293,11 +297,13 @@ class Reason(Enum):
     CHECK_FAILED = "the global model failed its check"
     TOO_FAR = "the global model moved by more than max_change"
     STALE_MODEL = "it has verified a newer global model"
+    PLAIN_MODEL = "its key is for hidden models, and takes no plain one but the starting model"
     NO_RESEND = "it may not send its update again under these blinders"
     BAD_TICKET = "an upload has a bad MAC"
     BAD_COHORT = "the cohort is too small or too large, or does not encode alike"
     MIXED_CONFIG = "the cohort's members had different configs (ppfl-allow-mixed-config)"
     DOMINATED = "one node has too large a share of the weight (max_share)"
+    TOO_LITTLE_NOISE = "too few of the cohort's members add as much noise as one that shares it"
     ANSWERED = "it has unblinded this round or model in another way"
     TOO_LATE = "the deadline has passed by its clock"
 

@@ -69,6 +69,12 @@ class GlobalModel:
     def generation(self) -> int:
         return self.aggregate.origin.generation if self.aggregate else 0
 
+    def holds(self, arrays: Arrays) -> bool:
+        """Tell whether this is a plain model of exactly these arrays."""
+        if self.aggregate or self.layout != Layout.of(arrays):
+            return False
+        return self.header.body == body_digest(pack_arrays(arrays))
+
     def require_intact(self, body: bytes) -> None:
         if body_digest(body) != self.header.body:
             raise MalformedError("the global model was damaged on its way")

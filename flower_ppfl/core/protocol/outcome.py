@@ -24,7 +24,11 @@ class Outcome:
     """The numeric metrics that leave only inside a sum."""
     largest_step: float | None = None
     """Under update noise, a bound on how far any value is from the model that the node got."""
+    noise: float = 0
+    """The standard deviation of its update noise."""
     shares_noise: bool = False
     """Whether its noise is only a share, so that its privacy rests on the whole cohort."""
     records: tuple[Outline, ...] = field(default=(), repr=False)
     attachment: bytes = field(default=b"", repr=False)
+    order: bytes = field(default=b"", repr=False)
+    """A hash of what the app was asked, so that a kept update answers nothing else."""

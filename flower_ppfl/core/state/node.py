@@ -24,7 +24,7 @@ from flower_ppfl.logs import logger
 KEY_FILE = "key.sqlite"
 _IDLE_SESSION_SECONDS = 24 * 3600
 _IDLE_DRAFT_SECONDS = 600
-_PLAIN_FIELDS = ("weight", "data_size", "metrics", "largest_step", "shares_noise")
+_PLAIN_FIELDS = ("weight", "data_size", "metrics", "largest_step", "noise", "shares_noise")
 
 
 class NodeStore:
@@ -48,7 +48,7 @@ class NodeStore:
     def keep_update(self, phase: Phase, outcome: Outcome) -> None:
         about = {name: getattr(outcome, name) for name in _PLAIN_FIELDS}
         about["records"] = [wire.encode(record).hex() for record in outcome.records]
-        about["attachment"] = outcome.attachment.hex()
+        about |= {"attachment": outcome.attachment.hex(), "order": outcome.order.hex()}
         write_arrays(self._update(phase), "update", outcome.arrays, about)
 
     def kept_update(self, phase: Phase) -> Outcome | None:
@@ -59,6 +59,7 @@ class NodeStore:
             arrays=arrays,
             records=tuple(wire.decode(Outline, bytes.fromhex(frame)) for frame in about["records"]),
             attachment=bytes.fromhex(about["attachment"]),
+            order=bytes.fromhex(about["order"]),
             **{name: about[name] for name in _PLAIN_FIELDS},
         )
 

@@ -42,23 +42,29 @@ class Blinder:
         attempt, tickets = question.attempt, question.tickets
         if self.node.host.now() > attempt.deadline:
             raise Refused(m.Reason.TOO_LATE)
-        self._require_cohort(tickets)
+        self._require_cohort(attempt, tickets)
         # A step too coarse for these weights would round all but the heaviest node to zero.
         weights = [ticket.member.weight for ticket in tickets]
         if attempt.phase is not m.Phase.EVALUATE and not weights_fit(attempt.sizing, weights):
             raise Refused(m.Reason.BAD_COHORT, "its weights are not those that it was sized for")
+        asked = digest("question", wire.encode(question))
+        # One lock covers the secret and the record, or an End between them would erase the record.
         with self.node.store.session_table() as table:
             secrets = self._authenticate(table.get(_MASTER), question)
+            # The record is for the round, as two attempts sum the same updates.
+            _write_once(table, f"answered/{attempt.round}/{attempt.phase}", asked)
+        if attempt.phase is m.Phase.EVALUATE:  # Once in the whole training.
+            with self.node.store.key_table(attempt.key_id) as table:
+                _write_once(table, f"evaluated/{attempt.model.hex()}", asked)
         sources = [(s, ticket.member.nonce) for s, ticket in zip(secrets, tickets, strict=True)]
         masks = metrics.summed_masks(sources, attempt, question.openings)
-        self._record(question)
         n = public_key.n
         factors = blinding.summed_factors(
             sources, attempt, "model", tickets[0].conditions.factors, n
         )
         return m.Answer(masks), blinding.pack_residues(factors, n)
 
-    def _require_cohort(self, tickets: Sequence[m.Ticket]) -> None:
+    def _require_cohort(self, attempt: m.Attempt, tickets: Sequence[m.Ticket]) -> None:
         policy, terms = self.node.policy, self.node.terms
         cohort, conditions = [t.member for t in tickets], [t.conditions for t in tickets]
         if problem := blinding.cohort_problem(cohort, terms.min_cohort):
@@ -73,8 +79,12 @@ class Blinder:
         if one_config and len({c.config for c in conditions}) > 1:
             raise Refused(m.Reason.MIXED_CONFIG)
         weights = [member.weight for member in cohort]
-        if blinding.largest_share(weights) > (cap := min(demand.max_share for demand in demands)):
+        if blinding.largest_share(weights, attempt) > (
+            cap := min(demand.max_share for demand in demands)
+        ):
             raise Refused(m.Reason.DOMINATED, f"the cap is {cap}")
+        if blinding.lacking_noise(tickets, terms.min_cohort):
+            raise Refused(m.Reason.TOO_LITTLE_NOISE)
 
     def _authenticate(self, master: bytes | None, question: m.Question) -> list[bytes]:
         """Return each ticket's secret, once all have proved that they were made with it."""
@@ -92,16 +102,6 @@ class Blinder:
         if forged:
             raise Refused(m.Reason.BAD_TICKET, culprits=forged)
         return secrets
-
-    def _record(self, question: m.Question) -> None:
-        """Put the question on disk, unless an earlier one and this would give a node away."""
-        attempt, asked = question.attempt, digest("question", wire.encode(question))
-        # For the round, not the attempt: two attempts sum the same updates.
-        with self.node.store.session_table() as table:
-            _write_once(table, f"answered/{attempt.round}/{attempt.phase}", asked)
-        if attempt.phase is m.Phase.EVALUATE:  # Once in the whole training.
-            with self.node.store.key_table(attempt.key_id) as table:
-                _write_once(table, f"evaluated/{attempt.model.hex()}", asked)
 
     def _secret_of(self, master: bytes, identity: bytes) -> bytes:
         return derive(master, "node-secret", self.node.terms.id, identity)

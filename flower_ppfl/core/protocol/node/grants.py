@@ -12,6 +12,7 @@ from flower_ppfl.core.ciphers.streams import digest
 from flower_ppfl.core.protocol.identity import ExchangeKey, seal, verified
 from flower_ppfl.core.protocol.messages import Card, Grant, Reason, Signed, Terms
 from flower_ppfl.core.protocol.node.context import Node
+from flower_ppfl.core.protocol.node.host import NodeTable
 from flower_ppfl.core.protocol.node.policy import Refused
 from flower_ppfl.errors import MalformedError, VerificationError
 
@@ -23,6 +24,13 @@ def card(node: Node) -> Signed:
     with node.store.session_table() as table:
         table[_EXCHANGE] = private = table.get(_EXCHANGE) or os.urandom(32)
     return node.identity.state(Card(node.terms.session, ExchangeKey(private).public))
+
+
+def exchange_id(table: NodeTable) -> bytes:
+    """Name the session's exchange key, which is another after each end of the session."""
+    if not (private := table.get(_EXCHANGE)):
+        raise Refused(Reason.NO_SECRETS)
+    return digest("exchange-id", private)
 
 
 def issue(

@@ -54,6 +54,13 @@ class KeyHolder:
     def group(self) -> GroupSecret:
         return GroupSecret(self.material.group_secret)
 
+    @property
+    def takes_plain_models(self) -> bool:
+        """Whether the server may read and write every model under this key anyway."""
+        policy = self.node.policy
+        loosest = policy.max_reveal if policy.allow_loosening else self.material.reveal
+        return loosest is m.Reveal.EVERY_ROUND
+
     def adopt(self, grant: m.Signed) -> None:
         if self.holds_key:
             return
@@ -82,7 +89,8 @@ class KeyHolder:
 
     def close(self, model_id: bytes) -> m.Signed:
         """Promise that this model is the last under the key."""
-        if self.node.terms.reveal is not m.Reveal.FINAL:
+        # A summing session's key table ends with it, so a promise made there would be forgotten.
+        if self.node.terms.reveal is not m.Reveal.FINAL or self.node.terms.summing:
             raise Refused(m.Reason.REVEAL)
         with self.node.store.key_table(self.key_id) as table:
             if table.get("closed") not in (None, model_id):
@@ -136,6 +144,8 @@ class KeyHolder:
         terms = self.node.terms
         if terms.reveal.exceeds(material.reveal) and not self.node.policy.allow_loosening:
             raise Refused(m.Reason.LOOSENED, f"{material.reveal}, not {terms.reveal}")
+        if material.reveal.exceeds(self.node.policy.max_reveal) and not terms.summing:
+            raise Refused(m.Reason.REVEAL, f"the key was made for {material.reveal}")
         if terms.start != material.start:
             raise MalformedError("the key was made for another starting model")
         return material

@@ -59,15 +59,18 @@ class ModelReader:
         """Return the global model's arrays, once it has passed every check."""
         holder, model = self.holder, self.model
         store, key_id = holder.node.store, holder.key_id
-        inputs = holder.group.unseal_inputs(model.inputs)  # This takes the table, so it is first.
+        inputs = holder.group.unseal_inputs(model.inputs)  # This locks the key table itself.
         # Where the server reads every model, it gains nothing by a replay or a plain one.
         hidden = holder.node.terms.reveal is not m.Reveal.EVERY_ROUND
+        may_be_plain = model.id == holder.node.terms.start or holder.takes_plain_models
         with store.key_table(key_id) as table:
             if table.get("closed") not in (None, model.id):
                 raise Refused(m.Reason.CLOSED)
             if hidden:
                 _require_newest(table, model)
             if (header := model.aggregate) is None:
+                if not may_be_plain:
+                    raise Refused(m.Reason.PLAIN_MODEL)
                 return self._plain(model, m.Body.MODEL)
             if (arrays := store.saved_model(key_id, model.id)) is not None:
                 return arrays

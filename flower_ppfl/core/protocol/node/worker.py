@@ -1,7 +1,7 @@
 """A node's part in a phase: open the model, call the app, and blind and encrypt its update."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -41,17 +41,19 @@ class Worker:
             raise MalformedError("the attempt is for another global model")
         if node.host.now() > self.order.deadline:
             raise Refused(m.Reason.TOO_LATE)
-        secrets = self._secrets()
+        config = node.host.config_digest(self.order)
+        sent, secrets = resending.describe(node, attempt, config), self._secrets()
         if resending.is_repeat(node.store, attempt):
-            if (outcome := node.store.kept_update(attempt.phase)) is None:
-                raise Refused(m.Reason.NO_RESEND, "it no longer has the update")
+            outcome = node.store.kept_update(attempt.phase)
+            if outcome is None or outcome.order != sent.id:
+                raise Refused(m.Reason.NO_RESEND, "it has no update for that order")
+            resending.admit(node, attempt, sent, shares_noise=outcome.shares_noise)
         else:
-            outcome = self._call_app()
+            outcome = replace(self._call_app(), order=sent.id)
             if outcome.weight == 0:
                 return m.Abstention(), {}
+            resending.admit(node, attempt, sent, shares_noise=outcome.shares_noise)
             node.store.keep_update(attempt.phase, outcome)
-        config = node.host.config_digest(self.order)
-        resending.admit(node.store, attempt, config, shares_noise=outcome.shares_noise)
         try:
             return self._upload(outcome, secrets, config)
         except DoesNotFit as problem:
@@ -129,6 +131,8 @@ class Worker:
             config=config,
             one_config=node.policy.one_config,
             max_share=node.policy.max_share,
+            noise=float(outcome.noise),
+            shares_noise=outcome.shares_noise,
         )
         macs = tuple(blinding.ticket_mac(secret, attempt, member, conditions) for secret in secrets)
         upload = m.Upload(

@@ -1,5 +1,6 @@
 """Whom a cohort must do without, so that the rest can be unblinded together."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
@@ -83,15 +84,20 @@ def other_config(uploads: Mapping[Peer, m.Upload], blinders: Sequence[Peer]) -> 
     return dict.fromkeys(dissenters, Failure(Fault.OTHER_CONFIG))
 
 
-def too_strict(uploads: Mapping[Peer, m.Upload], blinders: Sequence[Peer]) -> dict[Peer, Failure]:
+def too_strict(
+    uploads: Mapping[Peer, m.Upload], blinders: Sequence[Peer], attempt: m.Attempt
+) -> dict[Peer, Failure]:
     """Return the few that refuse this cohort's weights. If most do, raise `Dominated`."""
-    share = blinding.largest_share([upload.ticket.member.weight for upload in uploads.values()])
+    weights = {peer: upload.ticket.member.weight for peer, upload in uploads.items()}
+    share = blinding.largest_share(list(weights.values()), attempt)
     caps = {peer: demand.max_share for peer, demand in _demands(uploads, blinders).items()}
     objectors = [peer for peer, cap in caps.items() if share > cap]
     if 2 * len(objectors) > len(uploads) or any(peer not in uploads for peer in objectors):
-        heaviest = max(uploads, key=lambda peer: uploads[peer].ticket.member.weight)
+        *_, second, heaviest = sorted(uploads, key=weights.__getitem__)
+        is_whole = math.isclose(share, weights[heaviest] / sum(weights.values()))
         raise Dominated(
-            f"{heaviest} has {share:.1%} of the weight, above the limit of "
+            f"{heaviest} has {share:.1%} of the weight"
+            f"{'' if is_whole else f' once {second} takes its own out'}, above the limit of "
             f"{max(caps[peer] for peer in objectors):.1%}, so the mean would give its update away. "
             "Either have it report a smaller weight, or accept that and raise max_share in the "
             "mod, or ppfl-max-share in node config"
@@ -99,12 +105,17 @@ def too_strict(uploads: Mapping[Peer, m.Upload], blinders: Sequence[Peer]) -> di
     return dict.fromkeys(objectors, Failure(Fault.STRICT))
 
 
+def lacking_noise(uploads: Mapping[Peer, m.Upload], min_cohort: int) -> dict[Peer, Failure]:
+    lacking = blinding.lacking_noise([upload.ticket for upload in uploads.values()], min_cohort)
+    return {peer: Failure(Fault.LACKS_NOISE) for peer in uploads if peer.identity in lacking}
+
+
 def dominance_test(
-    uploads: Mapping[Peer, m.Upload], blinders: Sequence[Peer]
+    uploads: Mapping[Peer, m.Upload], blinders: Sequence[Peer], attempt: m.Attempt
 ) -> Callable[[Sequence[float]], bool]:
     """Return a test for weights that this cohort's strictest node would refuse."""
     cap = min(demand.max_share for demand in _demands(uploads, blinders).values())
-    return lambda weights: blinding.largest_share(weights) > cap
+    return lambda weights: blinding.largest_share(weights, attempt) > cap
 
 
 def _demands(

@@ -280,7 +280,7 @@ class UploadCollector:
                     peer.identity: upload.ticket.member.weight
                     for peer, upload in self.uploads.items()
                 },
-                agreement.dominance_test(self.uploads, self.blinders),
+                agreement.dominance_test(self.uploads, self.blinders, self.attempt),
                 only_whole=not dominated,
             )
 
@@ -365,7 +365,9 @@ class UploadCollector:
         before = len(self.uploads)
         self._drop(agreement.other_config(self.uploads, self.blinders))
         self._require_enough()
-        while objectors := agreement.too_strict(self.uploads, self.blinders):
+        while objectors := agreement.lacking_noise(
+            self.uploads, self._server.terms.min_cohort
+        ) or agreement.too_strict(self.uploads, self.blinders, self.attempt):
             self._drop(objectors)
             self._require_enough()
         # An upload cannot be taken out of the sum.

@@ -129,12 +129,14 @@ class Session:
         if training.mean is not None:
             training.accept(arrays)
         elif arrays is not None:
-            if training.newest.model.aggregate:
+            if not self.server.hidden:
+                training.replace_good(arrays)
+            elif not training.newest.model.holds(arrays):
                 raise ConfigError(
-                    "The strategy sends a model of its own, but nodes take none once they have an "
-                    'encrypted one. Send the model as it was given, or pass reveal="every-round".'
+                    "The strategy sends a model of its own, but nodes take no plain model except "
+                    "the initial one. Send the model as it was given: to start from another, pass "
+                    'that to start(). To change it in any round, pass reveal="every-round".'
                 )
-            training.replace_good(arrays)
 
     def decline(self, problem: str) -> Round | None:
         """Reject the round just played and return it, unless nodes have been sent its model."""

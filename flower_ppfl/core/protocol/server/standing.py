@@ -40,6 +40,10 @@ class Fault(Enum):
     STRANGER = "it is not in the roster of a node that it needs (ppfl-roster)"
     PINS = "a blinder that it has pinned is not connected, or is one too many (ppfl-blinders)"
     STRICT = "it lets no member have as much of the weight as one has (ppfl-max-share)"
+    LACKS_NOISE = (
+        "it shares its update noise, and fewer than min_cohort nodes add as much. Give all nodes "
+        "the same UpdateNoise, or this one shared=False"
+    )
     OTHER_ARRAYS = "its arrays differ from those of most nodes"
     OTHER_INPUTS = "what its model's inputs mean differs from most nodes'"
     OTHER_CONFIG = "it had another config than most nodes"
