@@ -2,8 +2,8 @@
  * The rules for blinders, sending again and closing a key, against a server that asks anything in
  * any order. Four nodes each hold one update of one round, and any of them can be a blinder.
  *
- * By default all blinders are honest. With PINS, every node pins node 0, and the others answer
- * anything. The server may end node 0's session, and the workers', at any time.
+ * By default all blinders are honest. With PINS, every node pins node 0, the others answer
+ * anything, and the server may end node 0's session, and the workers', at any time.
  *
  * Sets of nodes are bit masks. Define one of the NO_... names to take that rule out.
  */
@@ -72,14 +72,16 @@ end:
         fi;
         a = 0; n = 0 }
 
-    :: atomic {    /* End node 0's session. Its secret and its record go together. */
-        answered[0] = 0; intact[0] = intact[0] & 14;
-        if
-        :: lost == 1 -> lost = 2; intact[1] = intact[1] | 1
-        :: else -> intact[1] = intact[1] & 14
-        fi }
+    :: atomic {    /* That blinder's loss happens now. Its secret and its record go together. */
+        lost == 1 -> lost = 2; answered[0] = 0;
+        intact[0] = intact[0] & 14; intact[1] = intact[1] | 1 }
+
+#ifdef PINS
+    :: atomic {    /* End the pinned blinder's session, with no new secret to follow. */
+        lost != 1 -> answered[0] = 0; intact[0] = intact[0] & 14; intact[1] = intact[1] & 14 }
 
     :: workers_ended = true
+#endif
 
 #ifdef NO_ONE_LOCK
     :: atomic { (intact[0] & 1) -> if :: checked = 7 :: checked = ALL fi }
