@@ -23,23 +23,28 @@ __all__ = ["load_model"]
 
 
 def load_model(path: str | PathLike[str] | None = None) -> "ArrayRecord":
-    """Load a global model that a node saved.
+    """Load a training's final model from a node's folder.
 
     Parameters
     ----------
     path : str or path, optional
-        The file that the node logged, or a folder whose newest model is meant. By default, the
-        newest model of any node under ``$FLOWER_PPFL_HOME``.
+        The file that the node logged, which is loaded even if it is not final; or a folder,
+        whose newest training is meant. By default, the nodes under ``$FLOWER_PPFL_HOME``.
 
     Returns
     -------
     ArrayRecord
         Call ``to_torch_state_dict()`` or ``to_numpy_ndarrays()`` on it.
+
+    Raises
+    ------
+    StorageError
+        If the folder's newest training has no final model, as on a node that left early.
     """
     # Importing the package must not load Flower: the ciphers and the commands do without it.
     from flower_ppfl import flower_records
     from flower_ppfl.core import storage
-    from flower_ppfl.core.state import models
+    from flower_ppfl.core.state import models, saved_models
 
     where = storage.home() / "nodes" if path is None else Path(path).expanduser()
-    return flower_records.to_record(models.read_model(models.find_model(where)))
+    return flower_records.to_record(models.read_model(saved_models.find_model(where).path))

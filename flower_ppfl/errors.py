@@ -42,6 +42,10 @@ class BudgetError(PpflError):
     """A release would spend more privacy than the run or the node's operator allows."""
 
 
+class BudgetSpentError(BudgetError):
+    """No later round can be paid for either."""
+
+
 class TrainingError(PpflError):
     """A run cannot start or go on."""
 

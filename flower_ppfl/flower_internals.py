@@ -27,6 +27,15 @@ LEGACY_WEIGHT = "num_examples"
 # How the names of the records begin that answer each instruction.
 LEGACY_REPLIES = {LEGACY_FIT: "fitres", LEGACY_EVALUATE: "evaluateres"}
 
+# Where its strategies put the round in a config.
+ROUND_KEY = "server-round"
+# By class, on either API. The Message API's FedOpt is given its model again in every round.
+_STATE = {
+    "FedOpt": ("m_t", "v_t", "current_weights"),
+    "FedAvgM": ("momentum_vector", "current_arrays", "initial_parameters"),
+    "DifferentialPrivacyClientSideAdaptiveClipping": ("clipping_norm",),
+}
+
 
 def legacy_result(records: Any, prefix: str) -> tuple[Any, Any, Any, Any]:
     """Return the status, weight, loss and metrics in the records of an older API's reply."""
@@ -37,6 +46,13 @@ def legacy_result(records: Any, prefix: str) -> tuple[Any, Any, Any, Any]:
 def is_flowers(thing: Any) -> bool:
     """Tell whether Flower defines this class or function."""
     return str(getattr(thing, "__module__", "")).startswith("flwr.")
+
+
+def state_attributes(strategy: Any) -> list[str]:
+    """Name the attributes in which Flower's own classes carry something from round to round."""
+    classes = {kind.__name__ for kind in type(strategy).__mro__ if is_flowers(kind)}
+    names = (name for kind in sorted(classes) for name in _STATE.get(kind, ()))
+    return [name for name in names if name in vars(strategy)]
 
 
 def is_simulation(grid: Any) -> bool:

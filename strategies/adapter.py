@@ -78,9 +78,10 @@ class Adapter(ABC, Generic[Reply]):
             yield
 
     def finish(self) -> None:
-        """End the run, and give the strategy the evaluation that was still out."""
-        self._run.finish()
+        """Give the strategy the evaluation that is still out, and end the run."""
+        self._run.flush()
         self._report_late_evaluations()
+        self._run.finish()
 
     def _read(self, name: str, own: Any) -> Any:
         """Return what one of the strategy's attributes reads as during the run."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from numbers import Real
 from typing import Any
 
 from flower_ppfl.core.protocol import metrics
@@ -134,6 +135,15 @@ class Cohort:
                 "configure the round, or have them report the weights that you want, with 0 to "
                 "stay out."
             )
+
+
+def plain_numbers(results: Mapping[str, Any]) -> Metrics:
+    """Return those of a strategy's results that are numbers, or lists of them, as floats."""
+    return {
+        name: list(map(float, value)) if isinstance(value, list) else float(value)
+        for name, value in results.items()
+        if all(isinstance(number, Real) for number in metrics.as_list(value))
+    }
 
 
 def weighted_means(rows: Sequence[Mapping[str, Any]], weights: Sequence[float]) -> dict[str, Any]:

@@ -23,6 +23,10 @@ _REMEDIES = {
         "stay hidden."
     ),
 }
+_BEST_REMEDY = (
+    "With keep_best, the server reads only the best model, and only once start() has returned: it "
+    "is in the result. This is the model of round {round}."
+)
 
 
 def altered_model() -> ConfigError:
@@ -39,6 +43,7 @@ class ModelExchange:
     def __init__(self, session: Session, num_rounds: float, initial: ArrayRecord) -> None:
         self._session, self._training, self._num_rounds = session, session.training, num_rounds
         self._reveal = session.server.terms.reveal
+        self._keeps_best = session.server.settings.keep_best is not None
         self._revealed: ArrayRecord | None = None
         self._declined: set[int] = set()
         self.ended = False
@@ -54,6 +59,12 @@ class ModelExchange:
         self._plain = _data(record)
         return record
 
+    def final(self) -> ArrayRecord:
+        """Return the model that the run ended on, or a stand-in if the server may not read it."""
+        snapshot = self._training.final
+        arrays = self._training.read(snapshot)
+        return self.stand_in(snapshot) if arrays is None else self._revealed or to_record(arrays)
+
     def stand_in(self, snapshot: Snapshot) -> ArrayRecord:
         return hidden_arrays(
             snapshot.model.layout, HiddenModel(partial(self._read, snapshot.round), snapshot.round)
@@ -65,14 +76,9 @@ class ModelExchange:
 
     def can_read(self, server_round: int | None) -> bool:
         """Under "final", reading the last model reveals it."""
-        last = self._training.newest.round
-        over = self.ended or last >= self._num_rounds
+        last = self._training.final.round
+        over = self.ended or (last >= self._num_rounds and not self._keeps_best)
         return self._reveal is Reveal.FINAL and server_round == last and over
-
-    def readable(self, record: ArrayRecord) -> ArrayRecord:
-        """Return the model that a stand-in is for, if the server may read it by now."""
-        source = source_of(record)
-        return source.read() if source and self.can_read(source.round) else record
 
     def aggregated(self, record: ArrayRecord | None) -> None:
         """Hear what the strategy made of a round that was unblinded."""
@@ -80,6 +86,7 @@ class ModelExchange:
             self._decline()
         else:
             self.sent(record, Phase.TRAIN)
+            self._session.accept()
 
     def sent(self, record: ArrayRecord, phase: Phase) -> None:
         """Make the session's model the one that the strategy is using, or refuse it."""
@@ -110,7 +117,9 @@ class ModelExchange:
 
     def _read(self, server_round: int) -> ArrayRecord:
         if not self.can_read(server_round):
-            raise EncryptedModelError(_REMEDIES[self._reveal].format(round=server_round))
+            early = self._keeps_best and self._reveal is Reveal.FINAL
+            remedy = _BEST_REMEDY if early else _REMEDIES[self._reveal]
+            raise EncryptedModelError(remedy.format(round=server_round))
         if self._revealed is None:
             self._revealed = to_record(self._session.reveal())
         return self._revealed

@@ -48,13 +48,13 @@ class LegacyAdapter(Adapter[_Result]):
         self._clients = context.client_manager
         self._proxies: dict[int, ClientProxy] = {}
         self.model = run.models.newest() if run.resumed else initial
-        self._last_central = 0
-        """The last round whose model the server evaluated."""
 
     def play(self, number: int) -> None:
-        """Train and evaluate once, as Flower's DefaultWorkflow does."""
-        if tasks := self._configure(Phase.TRAIN, number):
-            self._fit(number, tasks)
+        """Train and evaluate once, as Flower's DefaultWorkflow does, or do what is left of that."""
+        if number >= self._run.first_round:
+            self._run.finish_round()
+            if tasks := self._configure(Phase.TRAIN, number):
+                self._fit(number, tasks)
         if self._run.failing:
             return
         if not source_of(self.model):
@@ -71,9 +71,9 @@ class LegacyAdapter(Adapter[_Result]):
         """Also evaluate the final model, and take the rounds that were undone out of History."""
         super().finish()
         run, history = self._run, self._history
-        self.model = run.models.readable(run.models.newest())
-        if not source_of(self.model) and self._last_central < run.round:
-            self._evaluate_centrally(run.round)
+        self.model = run.models.final()
+        if run.training.revealed is not None and not run.hands_over:
+            self._evaluate_centrally(run.final_round)
         metrics = (
             history.metrics_distributed_fit,
             history.metrics_distributed,
@@ -120,6 +120,8 @@ class LegacyAdapter(Adapter[_Result]):
     def _report_evaluation(self, cohort: Cohort) -> None:
         number, results = cohort.server_round, self._results(cohort, replies.HidingEvaluateRes)
         loss, metrics = self._strategy.aggregate_evaluate(number, results, _failures(cohort))
+        if cohort.members:
+            self._run.note_evaluation(cohort, {**metrics, "loss": loss})
         if loss is not None:
             logger.info(
                 "Federated evaluation of round %d: loss %s, metrics %s", number, loss, metrics
@@ -128,7 +130,6 @@ class LegacyAdapter(Adapter[_Result]):
             self._history.add_metrics_distributed(number, metrics)
 
     def _evaluate_centrally(self, number: int) -> None:
-        self._last_central = number
         if (
             result := self._strategy.evaluate(number, parameters=to_parameters(self.model))
         ) is None:

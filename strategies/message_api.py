@@ -67,7 +67,9 @@ class MessageAdapter(Adapter[Message]):
     @property
     def catching_up(self) -> bool:
         """Whether the loop of a resumed run is still in the finished rounds."""
-        return self.configured < self._run.first_round and self._run.first_round > 1
+        run = self._run
+        first = run.first_round if self._phase is Phase.TRAIN else run.first_evaluation
+        return self.configured < first and run.first_round > 1
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -86,6 +88,7 @@ class MessageAdapter(Adapter[Message]):
     def _play(
         self, phase: Phase, messages: Sequence[Message], timeout: float | None
     ) -> list[Message]:
+        self._phase = phase
         if self.catching_up:
             raise cannot_resume(self._needs.layers[0])
         tasks = self._tasks(phase, messages)
@@ -107,8 +110,12 @@ class MessageAdapter(Adapter[Message]):
             self.configured = server_round
             self._forget_training()
         self._withheld = self.catching_up or (phase is Phase.EVALUATE and self._run.failing)
+        config = args[1] if len(args) > 1 else kwargs.get("config")
+        self._run.state.note_config(phase, config, is_used=not self._withheld)
         if self._withheld:
             return []
+        if phase is Phase.TRAIN:
+            self._run.finish_round()
         try:
             return method(server_round, *args, **kwargs)
         except TrainingError as error:
@@ -137,7 +144,10 @@ class MessageAdapter(Adapter[Message]):
         replies = list(replies)
         if self._withheld and not replies:  # The user's method may fail on no replies.
             return self._awaited.get(server_round)
-        return method(server_round, replies, *args, **kwargs)
+        metrics = method(server_round, replies, *args, **kwargs)
+        if (cohort := self._cohorts.get(Phase.EVALUATE)) and cohort.members:
+            self._run.note_evaluation(cohort, metrics if isinstance(metrics, Mapping) else {})
+        return metrics
 
     # What the base class leaves to each API.
 

@@ -11,6 +11,7 @@ from flower_ppfl.core.ciphers.sizing import MAX_NODES
 from flower_ppfl.core.protocol.messages import Reveal
 from flower_ppfl.core.protocol.node.policy import SMALLEST_COHORT
 from flower_ppfl.core.protocol.server.context import SessionSettings
+from flower_ppfl.core.protocol.server.training import Criterion
 from flower_ppfl.core.state.names import NodeNames
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.flower_internals import MESSAGE_TTL_SECONDS
@@ -33,6 +34,7 @@ class Keywords(TypedDict, total=False):
     patience: float
     max_change: float | None
     fixed_groups: bool
+    keep_best: tuple[str, str] | None
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Options:
     patience: float = 180
     max_change: float | None = None
     fixed_groups: bool = True
+    keep_best: tuple[str, str] | None = None
 
     def __post_init__(self) -> None:
         if self.reveal not in list(Reveal):
@@ -71,6 +74,14 @@ class Options:
                 raise ConfigError(f"{name} is {getattr(self, name)!r}. Give True or False.")
         if not isinstance(self.resume, bool | str):
             raise ConfigError(f"resume is {self.resume!r}. Give True, False or a training's id.")
+        match self.keep_best:
+            case None | [str(), "min" | "max"]:
+                pass
+            case other:
+                raise ConfigError(
+                    f'keep_best is {other!r}. Give a metric and a direction, as in ("loss", "min") '
+                    'or ("accuracy", "max").'
+                )
         methods = ("selected", "finished", "close")
         if self.incentives is not None and not all(hasattr(self.incentives, m) for m in methods):
             raise ConfigError(
@@ -126,6 +137,7 @@ class Options:
             patience=self.patience,
             timeout=checked_timeout(timeout),
             max_change=self.max_change and float(self.max_change),
+            keep_best=Criterion(best[0], best[1] == "min") if (best := self.keep_best) else None,
             summing=summing,
             wants_attachments=self.incentives is not None,
             name_of=NodeNames(),

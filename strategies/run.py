@@ -4,28 +4,31 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
 from flower_ppfl import quality
 from flower_ppfl.core.ciphers.sizing import MAX_NODES
-from flower_ppfl.core.protocol.messages import Phase, Reveal
+from flower_ppfl.core.protocol.messages import Phase, Reason, Reveal
 from flower_ppfl.core.protocol.outcome import Metrics
 from flower_ppfl.core.protocol.server.context import Server
 from flower_ppfl.core.protocol.server.enrolment import NoHandler
 from flower_ppfl.core.protocol.server.phases import Job, Sampling, Tally, Task
-from flower_ppfl.core.protocol.server.session import Session
+from flower_ppfl.core.protocol.server.session import KeyClosed, Session
+from flower_ppfl.core.protocol.server.training import Stage
 from flower_ppfl.errors import ConfigError, PpflError, TrainingError
 from flower_ppfl.flower_records import view_arrays
 from flower_ppfl.logs import logger
-from flower_ppfl.strategies.cohort import Cohort
+from flower_ppfl.strategies.cohort import Cohort, plain_numbers
 from flower_ppfl.strategies.compatibility import Needs
 from flower_ppfl.strategies.global_model import ModelExchange
 from flower_ppfl.strategies.incentives import GuardedHook
 from flower_ppfl.strategies.journal import JournalWriter
 from flower_ppfl.strategies.options import Options, checked_timeout
 from flower_ppfl.strategies.sampler import Sampler
+from flower_ppfl.strategies.strategy_state import StrategyState
 from flower_ppfl.strategies.training import open_training
 from flower_ppfl.strategies.transport import GridTransport
 
@@ -63,12 +66,15 @@ class Run:
     ) -> None:
         """``num_rounds`` is infinite for a loop that does not say."""
         self.options, self.needs, self._api, self.num_rounds = options, needs, api, num_rounds
-        settings = options.settings(grid.run.run_id, timeout)
+        settings, self.state = options.settings(grid.run.run_id, timeout), StrategyState(needs)
+        if options.keep_best and not needs.fewest_nodes(Phase.EVALUATE):
+            raise ConfigError("keep_best needs a federated evaluation. Raise fraction_evaluate.")
         training, self._store = open_training(view_arrays(initial), grid.run.fab_id, options.resume)
         self.training, self._transport = (
             training,
             GridTransport(grid, training.newest.model.layout.size),
         )
+        training.capture = self.state.capture
         self._transport.allow_for(settings.timeout)
         self._server = Server(settings, self._transport, training)
         self._session = Session(self._server)
@@ -78,8 +84,15 @@ class Run:
         self._hook = GuardedHook(options.incentives)
         self.resumed = training.key is not None
         self.first_round = training.newest.round + 1
+        """The first that this run trains."""
+        is_open = training.key is None or training.key.stage is Stage.OPEN
+        self.first_evaluation = self.first_round - (is_open and not training.newest.finished)
+        """It is the round before, if the last run stopped before that round was finished."""
+        self.hands_over = not is_open and self.first_round > num_rounds
+        """Whether the training is finished, so that none of the user's code is to run."""
         self.round = training.newest.round
         """The last round that was played."""
+        self._can_go_on, self._is_spent = True, False
         self._warned: set[str] = set()
         self._server_rounds: dict[int, int] = {}
         self._evaluating: tuple[int, frozenset[bytes]] | None = None
@@ -96,6 +109,8 @@ class Run:
         """
         status, wait = "failed", True
         try:
+            if self.first_round > 1 and not self.hands_over:
+                self.state.restore(self.training.read_state())
             try:
                 self._enrol()
             except NoHandler:
@@ -109,15 +124,16 @@ class Run:
         except NoHandler:
             raise TrainingError(_NO_MOD) from None
         except BaseException as error:
-            wait = isinstance(error, Exception)
+            wait, self._can_go_on = isinstance(error, Exception), not isinstance(error, KeyClosed)
             raise
         finally:
             self._close(status, wait)
 
     @property
-    def server_round(self) -> int:
-        """The last round that was played, as the strategy's loop counts."""
-        return self._server_rounds.get(self.round, self.round)
+    def final_round(self) -> int:
+        """The round of the final model, as the strategy's loop counts."""
+        number = self.training.final.round
+        return self._server_rounds.get(number, number)
 
     @property
     def undone(self) -> set[int]:
@@ -148,7 +164,13 @@ class Run:
             objection=self.needs.objection,
             sampling=job.sampling and Sampling(job.sampling.in_groups, on_added=offer),
         )
-        tally = self._session.play_round(job)
+        try:
+            tally = self._session.play_round(job)
+        finally:
+            failed = self.training.last_failure
+            self._is_spent = failed is not None and Reason.SPENT.value in failed.problem
+        if self._is_spent:
+            raise TrainingError(f"Round {number} failed, because {tally.problem}. {self._advice}")
         self._journal.note_cohort(tally)
         cohort = self._cohort(tally, server_round)
         self._report()
@@ -177,15 +199,30 @@ class Run:
         self._evaluating = server_round, configs
         if defer and server_round < self.num_rounds:  # No work follows the last round's.
             return None
-        self._session.flush()
-        self._report()
+        self.flush()
         return self.late_evaluations.pop()
 
     def skip_evaluation(self, cause: TrainingError) -> None:
         self._warn_once(f"There is no federated evaluation while this lasts: {cause}")
 
+    def note_evaluation(self, cohort: Cohort, results: Mapping[str, Any]) -> None:
+        """Hear what the strategy made of an evaluation."""
+        metrics = {**cohort.summary, **plain_numbers(results)}
+        self.training.note_evaluation(
+            cohort.tally.snapshot, metrics, self._server.settings.keep_best
+        )
+
     def note_central(self, metrics: Metrics) -> None:
         self._journal.note_metrics(self.round, "server", metrics)
+
+    def finish_round(self) -> None:
+        """Hear that the strategy is done with the last round that was played."""
+        self._session.finish_round()
+
+    def flush(self) -> None:
+        """Complete a deferred evaluation."""
+        self._session.flush()
+        self._report()
 
     def finish(self) -> None:
         self.models.ended = True
@@ -210,8 +247,6 @@ class Run:
         self._session.enrol(fewest, will_train=will_train)
         self._report()
         self._journal.write()
-        if self.first_round > 1 and self.needs.optimises:
-            logger.warning("The server optimiser's momentum starts again from zero.")
 
     def _job(self, phase: Phase, tasks: Mapping[int, Task], timeout: float | None) -> Job:
         if not self._session.enrolled:
@@ -267,8 +302,21 @@ class Run:
                 self._journal.note_failure(decided.number, decided.problem)
         self.training.decided.clear()
 
-    def _close(self, status: str, wait: bool) -> None:
+    @property
+    def _advice(self) -> str:
+        """Say how to go on from a run that has stopped."""
         training = self.training
+        number = (training.stored_candidate or training.good).round
+        if not (training.key and number):
+            return ""
+        kept, resume = f"The model of round {number} is kept.", f'resume="{training.key.id}"'
+        if self._is_spent or training.revealed is not None:
+            return (
+                f"{kept} No round can follow it. To finish, pass {resume} and num_rounds={number}."
+            )
+        return f"{kept} To go on from it, pass {resume}."
+
+    def _close(self, status: str, wait: bool) -> None:
         try:
             self._report()
             try:
@@ -279,10 +327,7 @@ class Run:
                 level = logger.error if isinstance(error, PpflError) else logger.exception
                 level("The run could not be wound up: %s", error)
             self._hook.close()
-            if training.key and status == "failed" and training.newest.round:
-                logger.error(
-                    'The model of round %d is kept. To go on from it, pass resume="%s".',
-                    *(training.newest.round, training.key.id),
-                )
+            if status == "failed" and self._can_go_on and not self.hands_over and self._advice:
+                logger.error("%s", self._advice)
         finally:
             self._store.release()

@@ -54,6 +54,8 @@ class BlindedPaillierStrategy(Strategy):
         The largest L2 norm by which a round may move the model's float arrays.
     fixed_groups : bool (default: True)
         Whether Flower's sampling is replaced by drawing fixed groups of nodes.
+    keep_best : (str, {"min", "max"}), optional
+        End on the model whose federated evaluation has the best value of this metric.
     """
 
     def __init__(self, strategy: Strategy, **options: Unpack[Keywords]) -> None:
@@ -139,7 +141,7 @@ class BlindedPaillierStrategy(Strategy):
             if own_loop and adapter.catching_up and not isinstance(error, PpflError):
                 raise cannot_resume(self.strategy) from error
             raise
-        if adapter.catching_up and run.first_round <= run.num_rounds:
+        if adapter.configured < run.first_round and 1 < run.first_round <= run.num_rounds:
             raise cannot_resume(self.strategy)
         return result
 
@@ -167,21 +169,17 @@ class _CentralEvaluation:
 
     def __init__(self, run: Run, function: _EvaluateFn | None) -> None:
         self._run, self._function = run, function
-        self.skipped = False
-        """Whether the last call was for a model that could not be read yet."""
+        self.saw_revealed = False
 
     def __call__(self, server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
         run, source = self._run, source_of(arrays)
-        if run.first_round > 1 and server_round < run.first_round and not run.models.ended:
-            self.skipped = run.first_round > run.num_rounds  # No round is left to evaluate.
+        is_finished = run.first_round > 1 and server_round < run.first_evaluation
+        if (is_finished and not run.models.ended) or not self._function or run.failing:
             return None
-        if not self._function or run.failing:
-            return None
-        self.skipped = source is not None and not run.models.can_read(source.round)
-        if self.skipped:
+        if source and not run.models.can_read(source.round):
             return None
         if source:
-            arrays = source.read()
+            arrays, self.saw_revealed = source.read(), True
         metrics = self._function(server_round, arrays)
         run.note_central(dict[str, Any](metrics or {}))
         return metrics
@@ -198,8 +196,11 @@ def _complete(result: Result, run: Run, central: _CentralEvaluation) -> None:
     ):
         for number in run.undone:
             history.pop(number, None)
-    if not result.arrays or run.models.is_newest(result.arrays):
-        result.arrays = run.models.readable(run.models.newest())
-    if central.skipped and (metrics := central(run.server_round, run.models.newest())) is not None:
+    is_ours = not result.arrays or run.models.is_newest(result.arrays) or run.options.keep_best
+    if is_ours:
+        result.arrays = run.models.final()
+    if run.training.revealed is None or central.saw_revealed or run.hands_over:
+        return
+    if (metrics := central(run.final_round, run.models.final())) is not None:
         logger.info("Global evaluation of the final model: %s", metrics)
-        result.evaluate_metrics_serverapp[run.server_round] = metrics
+        result.evaluate_metrics_serverapp[run.final_round] = metrics

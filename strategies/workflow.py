@@ -99,11 +99,6 @@ class _FitStep:
         needs = examine(context.strategy, "aggregate_fit", options)
         if evaluate_fn := getattr(needs.core, "evaluate_fn", None):
             options.require_central_evaluation()
-        if options.resume and needs.optimises:
-            raise ConfigError(
-                "On the older API a server optimiser keeps its own copy of the model, so it cannot "
-                "resume. Drop resume, or move to flwr.serverapp.strategy."
-            )
         initial = context.state.array_records[PARAMETERS_RECORD]
         if not initial or not all(array.data for array in initial.values()):
             raise ConfigError(
@@ -119,7 +114,7 @@ class _FitStep:
         try:
             with run.opened(), (adapter := LegacyAdapter(run, context, initial)).installed():
                 for number in range(1, num_rounds + 1):
-                    if number >= run.first_round:
+                    if number >= run.first_evaluation:
                         adapter.play(number)
                     if number < num_rounds:
                         yield

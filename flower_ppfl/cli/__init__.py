@@ -21,6 +21,7 @@ _COMMANDS = {
     "roster": ("all", "build a roster of identity keys for nodes to pin"),
     "approve": ("all", "approve an app for a node, or list or revoke approvals"),
     "supernode": ("all", "run Flower's SuperNode, for approved apps only"),
+    "models": ("all", "list the models that a node has saved"),
     "prune": ("all", "remove the keys, models and checkpoints of old, finished trainings"),
     "ingest": ("records", "store a file of sensor readings, noised on the way in"),
     "label": ("records", "label the stored records of a time range, without changing them"),

@@ -10,12 +10,12 @@ def add_node_option(parser: argparse.ArgumentParser) -> None:
     """Add ``--node``, which leaves the node's folder in ``args.node``."""
     parser.add_argument(
         "--node",
-        type=_node_folder,
+        type=node_folder,
         default=storage.node_folder({}),
         metavar="FOLDER|ID",
         help="the node's ppfl-home, or its partition-id (default: the node that has neither)",
     )
 
 
-def _node_folder(text: str) -> Path:
+def node_folder(text: str) -> Path:
     return storage.node_folder({"partition-id" if text.isdecimal() else "ppfl-home": text})

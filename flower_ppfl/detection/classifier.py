@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 import flower_ppfl
-from flower_ppfl.core.state.models import find_model, read_inputs
+from flower_ppfl.core.state.saved_models import find_model
 from flower_ppfl.detection.network import FaultClassifier
 from flower_ppfl.detection.sealed import MAX_CLASSES
 from flower_ppfl.errors import ConfigError
@@ -42,8 +42,8 @@ class Classifier:
         if network is None:
             network = FaultClassifier(len(factory.input_names), len(factory.classes))
         self.factory, self._network = factory, network.eval()
-        path = find_model(model.expanduser())
-        saved = read_inputs(path)
+        found = find_model(model.expanduser())
+        path, saved = found.path, found.inputs
         _require_same(saved, factory.inputs(), path)
         #: Whether the model says what its inputs are, so that the config could be checked.
         self.checked = saved.keys() >= factory.inputs().keys()

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import flower_ppfl.noise.checks as checks
 from flower_ppfl.core import storage
-from flower_ppfl.errors import BudgetError, StorageError
+from flower_ppfl.errors import BudgetError, BudgetSpentError, StorageError
 from flower_ppfl.noise.caps import PREFIX, Caps
 from flower_ppfl.noise.gaussian import Gaussian
 from flower_ppfl.noise.spending import Account, Entry, SpendingPlan, total_epsilon
@@ -216,7 +216,7 @@ def _next_round(
             "budget covers only the first ones. Restore them, or start a new training."
         )
     if entry.rounds_used >= plan.rounds:
-        raise BudgetError(
+        raise BudgetSpentError(
             f"Training {run} has used all {plan.rounds} rounds that its {account} budget of "
             f"epsilon {plan.epsilon:g} covers; repeated, failed and resumed rounds count. For "
             "more, start a new training with larger `rounds` in the noise settings."
@@ -246,7 +246,7 @@ def _require_within_cap(contents: _Contents, account: Account) -> None:
     if account in caps.epsilons:
         total = total_epsilon((e for e in contents.entries if e.account == account), caps.delta)
         if not total <= caps.epsilons[account]:
-            raise BudgetError(
+            raise BudgetSpentError(
                 f"This release would bring the node's lifetime {account} epsilon to {total:.4g} "
                 f"at delta {caps.delta:g}, past its cap of {caps.epsilons[account]:g}. Only the "
                 f"node's operator can raise {PREFIX}{account}, in node config."

@@ -53,6 +53,7 @@ class Cheat:
     def play(self, number, peers=None):
         """Return the round's aggregate and its body, which no node has seen yet."""
         self.tally = self.session.play_round(self.job(number, peers=peers))
+        self.session.accept()
         model = self.training.newest.model
         return model, self.store.body(model)
 

@@ -14,7 +14,7 @@ from flwr.app import Context, RecordDict
 from flower_ppfl import load_model
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.models import GlobalModel
-from flower_ppfl.core.protocol.server.training import Snapshot
+from flower_ppfl.core.protocol.server.training import Evaluated, Snapshot
 from flower_ppfl.errors import TrainingError
 from tests.apps import BLINDER, INITIAL, Toy, assert_same, folder_of, reply_in, request_in
 from tests.flower.cheat import Cheat
@@ -84,7 +84,7 @@ def try_phase(cheat, job, *, evaluating=False):
         cheat.session.enrol(cheat.server.terms.min_cohort)
         if not evaluating:
             return cheat.session.play_round(job).totals
-        cheat.training.evaluated = b""
+        cheat.training.evaluated = Evaluated()
         cheat.session.evaluate(job)
         cheat.session.flush()
         return cheat.session.evaluations.pop().totals
@@ -92,7 +92,8 @@ def try_phase(cheat, job, *, evaluating=False):
 
 
 def go_back_to(cheat, model):
-    cheat.training.good, cheat.training.pending = Snapshot(model.round, model), None
+    cheat.training.good = Snapshot(model.round, model)
+    cheat.training.pending = cheat.training.candidate = None
 
 
 def refused(answers):

@@ -114,6 +114,12 @@ def test_no_member_is_left_with_nearly_one_update_once_it_takes_its_own_out(
     assert scene.answers(question) == answered
 
 
+def test_the_same_cohort_may_evaluate_a_model_again_a_few_times(scene):
+    again = [scene.question([0, 1, 2], round=n, phase=m.Phase.EVALUATE) for n in range(4)]
+    assert list(map(scene.answers, again)) == [True, True, True, False]
+    assert scene.answers(again[0])
+
+
 def test_a_model_is_evaluated_once_whatever_the_round_is_called(scene):
     evaluating = {"phase": m.Phase.EVALUATE}
     assert scene.answers(scene.question([0, 1, 2, 3], **evaluating))

@@ -173,8 +173,9 @@ class Server:
             name_of=lambda identity: repr(self.network.names[identity]),
         )
         # A new session has only what a checkpoint holds.
+        kept = self.training.stored_candidate
         self.training = replace(
-            self.training, pending=self.training.candidate and self.training.pending
+            self.training, candidate=kept, pending=kept and self.training.pending
         )
         self.context = ServerContext(settings, self.network, self.training)
         session = self.session = Session(self.context)
@@ -190,7 +191,7 @@ class Server:
             self.tallies["evaluate"] |= {tally.job.round: tally for tally in session.evaluations}
             session.end()
         if self.reveal != "never":
-            return self.training.read()["w"]
+            return self.training.read(self.training.final)["w"]
         kept = [node.folder.model for node in self.network.nodes if node.folder.model]
         return max(kept, key=lambda model: model[0])[1]
 

@@ -82,6 +82,12 @@ class Folder:
         saved = self.keys[key_id].get("model")
         return dict(saved[1]) if saved and saved[0] == model_id else None
 
+    def mark_final(self, key_id, model_id, last_round, evaluation):
+        self.keys[key_id]["final"] = model_id
+
+    def note_round(self, key_id, model_round):
+        pass
+
     def model_location(self, key_id):
         return "memory"
 

@@ -51,7 +51,7 @@ class CrashStore(MemoryStore):
     def save(self, training):
         super().save(training)
         self.saved = copy.copy(training)
-        for name in ("key", "groups", "pending", "decided"):
+        for name in ("key", "groups", "pending", "decided", "members"):
             setattr(self.saved, name, copy.copy(getattr(training, name)))
 
 

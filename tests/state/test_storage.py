@@ -7,7 +7,7 @@ import pytest
 from flower_ppfl import load_model
 from flower_ppfl.core import storage
 from flower_ppfl.core.state.identity import load_identity
-from flower_ppfl.core.state.models import write_model
+from flower_ppfl.core.state.models import write_ending, write_model
 from flower_ppfl.errors import StorageError
 from tests.apps import assert_same
 
@@ -36,7 +36,7 @@ def test_a_partition_id_stays_one_folder_name(partition, ppfl_home):
 def test_any_array_name_survives_saving(tmp_path):
     arrays = {name: np.full(2, i) for i, name in enumerate(["about", "file", "../x", "", "ü"])}
     write_model(tmp_path / "model.npz", b"id", arrays)
-    assert_same(load_model(str(tmp_path)), arrays)
+    assert_same(load_model(str(tmp_path / "model.npz")), arrays)
 
 
 def test_the_newest_model_is_the_last_round_of_the_last_training(ppfl_home):
@@ -44,12 +44,15 @@ def test_the_newest_model_is_the_last_round_of_the_last_training(ppfl_home):
     for seconds, (node, training, server_round) in enumerate(saves):
         path = ppfl_home / "nodes" / node / "keys" / training / "model.npz"
         write_model(path, b"id", {"round": np.array([server_round])}, server_round)
-        os.utime(path, (seconds, seconds))
+        if node == "a":
+            write_ending(path.parent, b"id", server_round, {})
+        for file in path.parent.iterdir():
+            os.utime(file, (seconds, seconds))
     assert_same(load_model(), {"round": np.array([3])})
 
 
 def test_a_pickle_is_never_loaded(tmp_path):
-    about = np.frombuffer(b'{"version": 1, "round": 1, "names": ["w"]}', np.uint8)
+    about = np.frombuffer(b'{"version": 1, "id": "", "round": 1, "names": ["w"]}', np.uint8)
     np.savez(tmp_path / "model.npz", np.array([{}], object), about=about)
     with pytest.raises(StorageError, match="damaged"):
         load_model(tmp_path)

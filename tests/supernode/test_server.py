@@ -66,3 +66,18 @@ def test_a_revocation_in_mid_round_is_named_in_the_error(first_key):
         grid.nodes[0].app = revoked_after_training
         with pytest.raises(TrainingError, match=f"flower-ppfl approve {HASH}"):
             train(grid)
+
+
+def test_a_blinder_that_is_revoked_is_named_at_once_and_waited_for(first_key, caplog):
+    toy = Toy()
+
+    def revoked_until_named(message, context):
+        revoked = ("unblind-train", 1) in map(step_of, grid.sent) and HASH not in caplog.text
+        return (refusing(not_approved(HASH)) if revoked else toy.app)(message, context)
+
+    with MemoryGrid(toy.app) as grid:
+        grid.nodes[0].app = revoked_until_named
+        train(grid, rounds=1)
+    assert HASH in caplog.text
+    assert grid.skipped < 30
+    assert not any(entry.failure for entry in journal().rounds)

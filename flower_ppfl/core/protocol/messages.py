@@ -30,6 +30,7 @@ MAX_ATTACHMENTS = 64
 MAX_ATTEMPTS = 6
 MAX_BLINDERS = 16
 MAX_ENROLLED_AT_ONCE = 4096
+MAX_EVALUATIONS = 3
 MAX_METRICS = 1024
 MAX_PUBLIC_BYTES = 2**20
 MAX_RECORDS = 256
@@ -281,6 +282,7 @@ class Reason(Enum):
     BAD_OUTPUT = "its ClientApp's reply cannot be aggregated"
     DIVERGED = "its update is beyond its mod's max_change"
     BUDGET = "its privacy budget or its noise does not allow it"
+    SPENT = "its privacy budget is spent"
     BAD_CONFIG = "its node config or its use of noise is wrong"
     WEIGHT_KEY = "the strategy's weighted_by_key is not named in its mod's public option"
     NOT_SUMMED = "the message type is not named in its mod's sums option"
@@ -454,10 +456,21 @@ class Save:
 
 
 @dataclass(frozen=True)
-class End:
-    """Keep the last model, if there is one, and erase the session's secrets in any case."""
+class Final:
+    """A training's final model, and what the server says of it. Nodes cannot check that."""
 
-    delivery: Delivery | None
+    delivery: Delivery
+    last_round: int
+    """The training's last, which is later than the model's if an earlier one was best."""
+    evaluation: Blob = field(repr=False)
+    """The model's pooled metrics, as JSON."""
+
+
+@dataclass(frozen=True)
+class End:
+    """Keep the final model, if there is one, and erase the session's secrets in any case."""
+
+    final: Final | None
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
-"""The public values of a record, as JSON. Wire frames have no negative or infinite numbers."""
+"""Public values, as JSON. Wire frames have no negative or infinite numbers."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from flower_ppfl.core.protocol.messages import MAX_PUBLIC_BYTES, Outline, RecordKind
+from flower_ppfl.core.protocol.outcome import Metrics
 from flower_ppfl.errors import DataError, MalformedError
 
 _ALLOWED = {
@@ -23,6 +24,25 @@ def pack_public(values: Mapping[str, Any]) -> bytes:
             "Name fewer in the mod's public option."
         )
     return data
+
+
+def pack_metrics(metrics: Metrics) -> bytes:
+    return json.dumps(dict(metrics)).encode()
+
+
+def unpack_metrics(data: bytes) -> Metrics:
+    """Undo `pack_metrics`, or raise `MalformedError`."""
+    try:
+        metrics = json.loads(data)
+    except (ValueError, RecursionError):
+        metrics = None
+    if not isinstance(metrics, dict) or not all(
+        type(number) in (int, float)
+        for value in metrics.values()
+        for number in (value if isinstance(value, list) else [value])
+    ):
+        raise MalformedError("an evaluation is not a set of metrics")
+    return metrics
 
 
 def public_values(record: Outline) -> dict[str, Any]:

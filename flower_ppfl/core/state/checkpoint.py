@@ -6,7 +6,9 @@ so a crash at any point leaves a whole checkpoint. It has a checksum, and each b
 
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,10 @@ from filelock import FileLock, Timeout
 from flower_ppfl.core import storage
 from flower_ppfl.core.ciphers.paillier.keys import PublicKey
 from flower_ppfl.core.ciphers.streams import digest
-from flower_ppfl.core.protocol.messages import Reveal
+from flower_ppfl.core.protocol.messages import MAX_EVALUATIONS, Reveal
 from flower_ppfl.core.protocol.models import GlobalModel, empty_model
 from flower_ppfl.core.protocol.server.rounds import Contributor, Round, RoundState
-from flower_ppfl.core.protocol.server.training import Key, Snapshot, Stage, Training
+from flower_ppfl.core.protocol.server.training import Evaluated, Key, Snapshot, Stage, Training
 from flower_ppfl.errors import ConfigError, MalformedError, StorageError
 from flower_ppfl.logs import logger
 
@@ -60,7 +62,8 @@ class CheckpointStore:
         folder = self._folder or self._hold(key.id)
         while self._unwritten:
             self.put(*self._unwritten.popitem())
-        candidate, pending = training.candidate, training.pending
+        candidate, pending = training.stored_candidate, training.pending
+        best, evaluated = training.best, training.evaluated
         fields = {
             "app": self._app,
             "stage": key.stage.value,
@@ -70,7 +73,10 @@ class CheckpointStore:
             "good": _snapshot_fields(training.good),
             "candidate": candidate and pending and _snapshot_fields(candidate, pending.cohort),
             "groups": [[identity.hex() for identity in group] for group in training.groups],
-            "evaluated": training.evaluated.hex(),
+            "best": best and _snapshot_fields(replace(best, state=None)),
+            "final": training.final_id.hex(),
+            "members": None if training.members is None else _hex(training.members),
+            "evaluated": [evaluated.model_id.hex(), _hex(evaluated.cohort), evaluated.times],
             "verdicts": [
                 [r.run_id, r.number, _cohort_fields(r.cohort), r.problem] for r in training.decided
             ],
@@ -88,10 +94,19 @@ class CheckpointStore:
         manifest = read_manifest(path)
         try:
             made_for = manifest["made_for"] and Reveal(manifest["made_for"])
+            members, (model_id, cohort, times) = manifest["members"], manifest["evaluated"]
+            good, best = (
+                _snapshot(manifest["good"]),
+                manifest["best"] and _snapshot(manifest["best"]),
+            )
             training = Training(
                 store=self,
                 start=GlobalModel(bytes.fromhex(manifest["start"])),
-                good=_snapshot(manifest["good"]),
+                good=good,
+                best=good if best and best.model == good.model else best,
+                final_id=bytes.fromhex(manifest["final"]),
+                candidate=manifest["candidate"] and _snapshot(manifest["candidate"]),
+                members=None if members is None else set(map(bytes.fromhex, members)),
                 pending=manifest["candidate"] and _unblinded(manifest["candidate"]),
                 key=Key(
                     PublicKey.from_bytes(bytes.fromhex(manifest["key"])),
@@ -99,7 +114,9 @@ class CheckpointStore:
                     Stage(manifest["stage"]),
                 ),
                 groups=[list(map(bytes.fromhex, group)) for group in manifest["groups"]],
-                evaluated=bytes.fromhex(manifest["evaluated"]),
+                evaluated=Evaluated(
+                    bytes.fromhex(model_id), frozenset(map(bytes.fromhex, cohort)), times
+                ),
                 decided=[_decided(*row) for row in manifest["verdicts"]],
             )
             models = [model for model in dict.fromkeys(training.models) if model.header]
@@ -150,6 +167,9 @@ def read_manifest(path: Path) -> dict[str, Any]:
         stage = Stage.FINISHED if manifest.get("finished") else Stage.OPEN
         manifest |= {"stage": stage.value, "made_for": None, "start": empty_model().frame.hex()}
         manifest |= {"groups": [], "evaluated": "", "verdicts": []}
+    if manifest["version"] < _VERSION:
+        evaluated: list[Any] = [manifest.get("evaluated"), [], MAX_EVALUATIONS]
+        manifest |= {"best": None, "final": "", "members": None, "evaluated": evaluated}
     return manifest
 
 
@@ -187,6 +207,10 @@ def _checksum(manifest: dict[str, Any]) -> str:
     return digest("checkpoint", json.dumps(fields).encode()).hex()
 
 
+def _hex(identities: Iterable[bytes]) -> list[str]:
+    return sorted(identity.hex() for identity in identities)
+
+
 def _last_saved(manifest: Path) -> int:
     return next(manifest.parent.glob("*.app"), manifest).stat().st_mtime_ns
 
@@ -197,14 +221,23 @@ def _app_marker(app: str) -> str:
 
 def _snapshot_fields(snapshot: Snapshot, members: tuple[Contributor, ...] = ()) -> dict[str, Any]:
     cohort = _cohort_fields(members)
-    return {"round": snapshot.round, "header": snapshot.model.frame.hex(), "cohort": cohort}
+    return {
+        "round": snapshot.round,
+        "header": snapshot.model.frame.hex(),
+        "cohort": cohort,
+        "state": snapshot.state and snapshot.state.frame.hex(),
+        "finished": snapshot.finished,
+        "evaluation": dict(snapshot.evaluation),
+    }
 
 
 def _snapshot(fields: dict[str, Any]) -> Snapshot:
     model = GlobalModel(bytes.fromhex(fields["header"]))
     if model.round not in (0, fields["round"]):  # Older manifests have no checksum.
         raise ValueError
-    return Snapshot(int(fields["round"]), model)
+    state = GlobalModel(bytes.fromhex(frame)) if (frame := fields.get("state")) else None
+    finished, evaluation = fields.get("finished", True), fields.get("evaluation", {})
+    return Snapshot(int(fields["round"]), model, state, finished, evaluation)
 
 
 def _unblinded(fields: dict[str, Any]) -> Round:

@@ -1,10 +1,14 @@
-"""Saved global models: NumPy archives, with the names and the version in a JSON entry."""
+"""Saved global models: NumPy archives, with the names and the version in a JSON entry.
+
+A small file beside a model says that its training ended on it. Version 1 had no such file.
+"""
 
 import json
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +16,13 @@ import numpy as np
 
 from flower_ppfl.core import storage
 from flower_ppfl.core.ciphers import npy
-from flower_ppfl.core.protocol.outcome import Arrays
+from flower_ppfl.core.protocol.outcome import Arrays, Metrics
 from flower_ppfl.errors import StorageError
 
 FILE_NAME = "model.npz"
-_VERSION = 1
+ENDING_NAME = "final.json"
+_VERSION = 2
+_ENDING_VERSION = 1
 # A flipped flag makes zipfile ask for a password or a codec, with a RuntimeError.
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -28,6 +34,27 @@ _DAMAGE = (
     TypeError,
     ValueError,
 )
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What a model's file says besides its arrays."""
+
+    id: bytes
+    round: int
+    inputs: dict[str, str]
+    """What the model's inputs and outputs mean, if the app that trained it said."""
+    marks_final: bool
+    """Whether the release that saved it notes which model is final."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What the server said at the end of a training."""
+
+    model_id: bytes
+    last_round: int
+    evaluation: Metrics
 
 
 def write_model(
@@ -48,15 +75,12 @@ def write_model(
                 entry.writelines(npy.parts(array))
 
 
-def read_model_id(path: Path) -> bytes:
+def read_about(path: Path) -> ModelFacts:
     with _archive(path) as (about, _):
-        return bytes.fromhex(about["id"])
-
-
-def read_inputs(path: Path) -> dict[str, str]:
-    """Return what the model's inputs and outputs mean, if the app that trained it said."""
-    with _archive(path) as (about, _):
-        return dict(about.get("inputs", {}))
+        inputs = dict(about.get("inputs", {}))
+        return ModelFacts(
+            bytes.fromhex(about["id"]), int(about["round"]), inputs, about["version"] > 1
+        )
 
 
 def read_model(path: Path) -> Arrays:
@@ -68,23 +92,27 @@ def read_model(path: Path) -> Arrays:
         }
 
 
-def find_model(path: Path) -> Path:
-    """Return ``path`` if it is a file, and otherwise the newest model below it."""
-    if path.is_file():
-        return path
-    if not (models := list(path.rglob(FILE_NAME))):
-        raise StorageError(
-            f"There is no saved model at {path}. Nodes save the global model in their own "
-            "folders, and log where. Run this on a node, or pass the logged path."
-        )
-    # A slow node may save an earlier round last, so the time only picks the training.
-    training = max(models, key=lambda model: model.stat().st_mtime_ns).parent.name
-    return max((model for model in models if model.parent.name == training), key=_progress)
+def write_ending(folder: Path, model_id: bytes, last_round: int, evaluation: Metrics) -> None:
+    fields = {"model": model_id.hex(), "last_round": last_round, "evaluation": dict(evaluation)}
+    storage.write_document(folder / ENDING_NAME, "final-model", _ENDING_VERSION, fields)
 
 
-def _progress(path: Path) -> tuple[int, int]:
-    with _archive(path) as (about, _):
-        return int(about["round"]), path.stat().st_mtime_ns
+def read_ending(folder: Path) -> Ending | None:
+    if not (path := folder / ENDING_NAME).exists():
+        return None
+    fields = storage.read_document(path, "final-model", _ENDING_VERSION)
+    try:
+        model_id, evaluation = bytes.fromhex(fields["model"]), dict(fields["evaluation"])
+        return Ending(model_id, int(fields["last_round"]), evaluation)
+    except (KeyError, TypeError, ValueError):
+        raise storage.damaged(path, "final-model") from None
+
+
+def drop_ending_before(folder: Path, number: int) -> None:
+    """A training that has gone on past its ending has no final model."""
+    with suppress(StorageError):  # The next ending replaces a damaged one.
+        if (ending := read_ending(folder)) and ending.last_round < number:
+            (folder / ENDING_NAME).unlink(missing_ok=True)
 
 
 @contextmanager
@@ -93,7 +121,8 @@ def _archive(path: Path) -> Iterator[tuple[dict[str, Any], zipfile.ZipFile]]:
         try:
             with zipfile.ZipFile(file) as archive:
                 about = json.loads(npy.view(archive.read("about.npy")).tobytes())
-                storage.require_version(path, about["version"], _VERSION)
+                if about["version"] != 1:
+                    storage.require_version(path, about["version"], _VERSION)
                 yield about, archive
         except _DAMAGE:
             raise storage.damaged(path, "model") from None

@@ -14,7 +14,7 @@ from pathlib import Path
 from flower_ppfl.core import storage
 from flower_ppfl.core.protocol import wire
 from flower_ppfl.core.protocol.messages import Outline, Phase, Terms
-from flower_ppfl.core.protocol.outcome import Arrays, Outcome
+from flower_ppfl.core.protocol.outcome import Arrays, Metrics, Outcome
 from flower_ppfl.core.state import models
 from flower_ppfl.core.state.array_file import read_arrays, write_arrays
 from flower_ppfl.core.state.table import FileTable, open_table
@@ -22,6 +22,7 @@ from flower_ppfl.errors import StorageError
 from flower_ppfl.logs import logger
 
 KEY_FILE = "key.sqlite"
+START_FILE = "start.arrays"
 _IDLE_SESSION_SECONDS = 24 * 3600
 _IDLE_DRAFT_SECONDS = 600
 _PLAIN_FIELDS = ("weight", "data_size", "metrics", "largest_step", "noise", "shares_noise")
@@ -74,10 +75,10 @@ class NodeStore:
         return open_table(self._key_folder(key_id) / KEY_FILE)
 
     def save_start(self, key_id: bytes, arrays: Arrays) -> None:
-        write_arrays(self._key_folder(key_id) / "start.arrays", "starting-model", arrays, {})
+        write_arrays(self._key_folder(key_id) / START_FILE, "starting-model", arrays, {})
 
     def saved_start(self, key_id: bytes) -> Arrays | None:
-        path = self._key_folder(key_id) / "start.arrays"
+        path = self._key_folder(key_id) / START_FILE
         try:
             saved = read_arrays(path, "starting-model")
             return saved[0] if saved else None
@@ -98,11 +99,19 @@ class NodeStore:
     def saved_model(self, key_id: bytes, model_id: bytes) -> Arrays | None:
         path = self._model_path(key_id)
         try:
-            if path.exists() and models.read_model_id(path) == model_id:
+            if path.exists() and models.read_about(path).id == model_id:
                 return models.read_model(path)
         except StorageError as error:
             logger.warning("%s The server's copy is decrypted instead.", error)
         return None
+
+    def mark_final(
+        self, key_id: bytes, model_id: bytes, last_round: int, evaluation: Metrics
+    ) -> None:
+        models.write_ending(self._key_folder(key_id), model_id, last_round, evaluation)
+
+    def note_round(self, key_id: bytes, model_round: int) -> None:
+        models.drop_ending_before(self._key_folder(key_id), model_round)
 
     def model_location(self, key_id: bytes) -> str:
         return str(self._model_path(key_id))

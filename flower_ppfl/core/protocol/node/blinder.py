@@ -53,9 +53,8 @@ class Blinder:
             secrets = self._authenticate(table.get(_MASTER), question)
             # The record is for the round, as two attempts sum the same updates.
             _write_once(table, f"answered/{attempt.round}/{attempt.phase}", asked)
-        if attempt.phase is m.Phase.EVALUATE:  # Once in the whole training.
-            with self.node.store.key_table(attempt.key_id) as table:
-                _write_once(table, f"evaluated/{attempt.model.hex()}", asked)
+        if attempt.phase is m.Phase.EVALUATE:
+            self._record_evaluation(question, asked)
         sources = [(s, ticket.member.nonce) for s, ticket in zip(secrets, tickets, strict=True)]
         masks = metrics.summed_masks(sources, attempt, question.openings)
         n = public_key.n
@@ -102,6 +101,21 @@ class Blinder:
         if forged:
             raise Refused(m.Reason.BAD_TICKET, culprits=forged)
         return secrets
+
+    def _record_evaluation(self, question: m.Question, asked: bytes) -> None:
+        """Let one cohort evaluate a model in the whole training, as two could single a node out.
+
+        That cohort may do so again, for a server that crashed before it had stored the totals. It
+        may not do so often, or the mean of the totals would show the bits that nodes randomise.
+        """
+        members = sorted(f"{t.member.identity.hex()}/{t.member.weight}" for t in question.tickets)
+        entry = f"evaluated/{question.attempt.model.hex()}"
+        with self.node.store.key_table(question.attempt.key_id) as table:
+            _write_once(table, entry, digest("cohort", *map(str.encode, members)))
+            slots = (f"{entry}/{number}" for number in range(m.MAX_EVALUATIONS))
+            if not (free := next((s for s in slots if table.get(s) in (None, asked)), None)):
+                raise Refused(m.Reason.ANSWERED)
+            table[free] = asked
 
     def _secret_of(self, master: bytes, identity: bytes) -> bytes:
         return derive(master, "node-secret", self.node.terms.id, identity)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from flower_ppfl.core.protocol.messages import Phase, Work
-from flower_ppfl.core.protocol.outcome import Arrays, Outcome
+from flower_ppfl.core.protocol.outcome import Arrays, Metrics, Outcome
 
 
 class NodeTable(Protocol):
@@ -51,6 +51,13 @@ class NodeStorage(Protocol):
     ) -> None: ...
 
     def saved_model(self, key_id: bytes, model_id: bytes) -> Arrays | None: ...
+
+    def mark_final(
+        self, key_id: bytes, model_id: bytes, last_round: int, evaluation: Metrics
+    ) -> None: ...
+
+    def note_round(self, key_id: bytes, model_round: int) -> None:
+        """Hear of a model that the node works on. A final one from before it is final no more."""
 
     def model_location(self, key_id: bytes) -> str: ...
 

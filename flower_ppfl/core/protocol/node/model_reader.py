@@ -55,35 +55,41 @@ class ModelReader:
         node.store.save_start(key_id, arrays)
         return arrays
 
-    def open(self) -> Arrays:
-        """Return the global model's arrays, once it has passed every check."""
-        holder, model = self.holder, self.model
-        store, key_id = holder.node.store, holder.key_id
+    def open(self, *, final: bool = False) -> Arrays:
+        """Return the global model's arrays, once it has passed every check.
+
+        A ``final`` aggregate may be older than the newest, as the best round need not be the last.
+        Nothing is trained on it, and it does not become the newest.
+        """
+        holder, model, header = self.holder, self.model, self.model.aggregate
+        store, key_id, terms = holder.node.store, holder.key_id, holder.node.terms
         inputs = holder.group.unseal_inputs(model.inputs)  # This locks the key table itself.
-        # Where the server reads every model, it gains nothing by a replay or a plain one.
-        hidden = holder.node.terms.reveal is not m.Reveal.EVERY_ROUND
-        may_be_plain = model.id == holder.node.terms.start or holder.takes_plain_models
+        # A server that may write every model gains nothing by a replay.
+        guarded = not holder.takes_plain_models
         with store.key_table(key_id) as table:
             if table.get("closed") not in (None, model.id):
                 raise Refused(m.Reason.CLOSED)
-            if hidden:
-                _require_newest(table, model)
-            if (header := model.aggregate) is None:
-                if not may_be_plain:
+            is_older = _is_older(table, model)
+            if guarded and is_older and not (final and header):
+                raise Refused(m.Reason.STALE_MODEL)
+            if header is None:
+                if guarded and model.id != terms.start:
                     raise Refused(m.Reason.PLAIN_MODEL)
                 return self._plain(model, m.Body.MODEL)
             if (arrays := store.saved_model(key_id, model.id)) is not None:
                 return arrays
             arrays = self._decrypt(table, model, header, m.Body.MODEL)
             self._require_small_change(table, header, arrays)
-            if hidden:
+            if terms.reveal is not m.Reveal.EVERY_ROUND:
                 store.save_model(key_id, model.id, arrays, model.round, inputs)
-                table["newest"] = model.generation.to_bytes(8) + model.id
+                if not is_older:
+                    table["newest"] = model.generation.to_bytes(8) + model.id
             return arrays
 
-    def save(self) -> None:
-        holder, model, arrays = self.holder, self.model, self.open()
-        if not model.aggregate:  # Opening an aggregate has saved it.
+    def save(self, *, final: bool = False) -> None:
+        holder, model, arrays = self.holder, self.model, self.open(final=final)
+        # In a session that hides the model, opening an aggregate has saved it.
+        if not model.aggregate or holder.node.terms.reveal is m.Reveal.EVERY_ROUND:
             inputs = holder.group.unseal_inputs(model.inputs)
             holder.node.store.save_model(holder.key_id, model.id, arrays, model.round, inputs)
 
@@ -99,7 +105,7 @@ class ModelReader:
         node.policy.require_blinders(closers)
         if len(closers) < header.origin.blinders:
             raise Refused(m.Reason.BLINDERS, "a blinder has not closed the key")
-        arrays = self.open()
+        arrays = self.open(final=True)
         self.holder.close(self.model.id)
         return arrays
 
@@ -162,10 +168,12 @@ class ModelReader:
             raise Refused(m.Reason.TOO_FAR)
 
 
-def _require_newest(table: NodeTable, model: GlobalModel) -> None:
-    newest = table.get("newest")
-    if newest and newest[8:] != model.id and model.generation <= int.from_bytes(newest[:8]):
-        raise Refused(m.Reason.STALE_MODEL)
+def _is_older(table: NodeTable, model: GlobalModel) -> bool:
+    """Tell whether the node has verified another aggregate that is at least as new."""
+    newest = table.get("newest") or b""
+    return (
+        bool(newest) and newest[8:] != model.id and model.generation <= int.from_bytes(newest[:8])
+    )
 
 
 def _require_first_sum(table: NodeTable, header: AggregateHeader, model: GlobalModel) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from flower_ppfl.core.protocol.messages import Reason, Refusal, Reveal, Terms
 from flower_ppfl.errors import (
     BudgetError,
+    BudgetSpentError,
     DataError,
     MalformedError,
     PpflError,
@@ -32,6 +33,8 @@ def refusal_for(error: Exception) -> Refusal:
     match error:
         case Refused():
             refusal = Refusal(error.reason, error.culprits)
+        case BudgetSpentError():
+            refusal = Refusal(Reason.SPENT)
         case BudgetError():
             refusal = Refusal(Reason.BUDGET)
         case DataError():

@@ -18,6 +18,7 @@ from flower_ppfl.core.protocol.node.key_holder import KeyHolder
 from flower_ppfl.core.protocol.node.model_reader import ModelReader
 from flower_ppfl.core.protocol.node.policy import Policy, refusal_for
 from flower_ppfl.core.protocol.node.worker import Worker
+from flower_ppfl.core.protocol.outline import unpack_metrics
 from flower_ppfl.errors import MalformedError
 from flower_ppfl.logs import logger
 
@@ -107,8 +108,6 @@ class _Responder:
             )
         node.store.require_room()
         holds_key = self.request.key_id is not None and self._holder.holds_key
-        if holds_key:
-            self._holder.note_finished(False)
         return m.Hello(
             card=grants.card(node),
             marked=policy.marked_blinder,
@@ -159,10 +158,13 @@ class _Responder:
         return m.Unblinded(tuple(answers), decrypted), bodies
 
     def _end(self, order: m.End) -> m.Done:
-        if order.delivery:
-            self._reader(order.delivery).save()
+        if final := order.final:
+            reader, key_id = self._reader(final.delivery), self._holder.key_id
+            evaluation = unpack_metrics(final.evaluation)
+            reader.save(final=True)
+            self.node.store.mark_final(key_id, reader.model.id, final.last_round, evaluation)
             self._holder.note_finished(True)
-            location = self.node.store.model_location(self._holder.key_id)
+            location = self.node.store.model_location(key_id)
             logger.info("Saved the final model. Load it with flower_ppfl.load_model(%r).", location)
         return m.Done()
 

@@ -81,8 +81,10 @@ class Worker:
             node.store.erase_update(m.Phase.TRAIN)
         node.store.require_room()
         model = self.reader.open()
+        node.store.note_round(attempt.key_id, self.reader.model.round)
         self._require_same_inputs()
         if attempt.phase is m.Phase.TRAIN:
+            self._holder.note_finished(False)
             # Made now for the usual reply, so that the model need not stay in memory.
             self._early_plan = self._plan(self.reader.model.layout, model, None)
         else:

@@ -43,7 +43,8 @@ class UploadCollector:
 
     def __init__(self, server: Server, job: Job, phase: m.Phase, width: Width) -> None:
         self._server, self._job, self.phase = server, job, phase
-        self.model = server.training.newest.model
+        self._snapshot = server.training.newest
+        self.model = self._snapshot.model
         self.lanes = Lanes(width, server.training.start.layout)
         self.attempts: list[m.Attempt] = []
         self.intake: Intake
@@ -142,7 +143,8 @@ class UploadCollector:
         self, totals: Mapping[str, Total] | None = None, problem: PhaseFailed | None = None
     ) -> Tally:
         return Tally(
-            *(self._job, self.phase, list(self._tasks), self.blinders, self.uploads, self._dropped),
+            *(self._job, self.phase, self._snapshot, list(self._tasks), self.blinders),
+            *(self.uploads, self._dropped),
             totals=totals or {},
             problem=self._explain(problem) if problem else "",
         )
@@ -205,6 +207,7 @@ class UploadCollector:
         job, end, dispatches = self._job, self._server.transport.now() + timeout, {}
         for peer, delivery, bodies in deliveries(self._server, self.model, peers, for_work=True):
             peer.note_work()
+            self._server.training.note_member(peer.identity)
             work = m.Work(
                 self.attempt,
                 delivery,

@@ -8,7 +8,7 @@ from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.server.directory import Directory, short_name
 from flower_ppfl.core.protocol.server.enrolment import Enrolment
 from flower_ppfl.core.protocol.server.link import Link, Transport
-from flower_ppfl.core.protocol.server.training import Training
+from flower_ppfl.core.protocol.server.training import Criterion, Training
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class SessionSettings:
     patience: float
     timeout: float
     max_change: float | None = None
+    keep_best: Criterion | None = None
     summing: bool = False
     wants_attachments: bool = False
     name_of: Callable[[bytes], str] = short_name
@@ -46,6 +47,7 @@ class Server:
             max_change=settings.max_change,
         )
         self.link = Link(transport, self.terms, key.public if key else None)
+        self.link.round = training.newest.round
         self.directory = Directory(
             self.link,
             settings.patience,

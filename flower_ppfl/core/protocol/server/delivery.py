@@ -22,6 +22,7 @@ def deliveries(
     # Nodes keep an aggregate only where the server cannot send the plain model instead.
     kept = header is not None and server.hidden
     limited = header is not None and header.origin.max_change is not None
+    is_candidate = training.candidate is not None and model == training.candidate.model
     needs_start = for_work or header is not None
     for peer in peers:
         holdings, bodies = peer.holdings, {}
@@ -29,7 +30,7 @@ def deliveries(
             bodies[m.Body.START] = body(start)
         if lacks := not (kept and holdings.model_id == model.id):
             bodies[m.Body.MODEL] = body(model)
-        judges = lacks and kept and limited and model != good
+        judges = lacks and kept and limited and is_candidate
         if judges and good != start and not (good.aggregate and holdings.model_id == good.id):
             bodies[m.Body.PREVIOUS] = body(good)
         holdings.note_models(model.id, start=needs_start)

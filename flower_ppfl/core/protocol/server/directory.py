@@ -175,6 +175,11 @@ class Directory:
             # Short waits come first, so that a message which a restart swallowed costs little.
             timeout = self.reply_seconds(min(1, number / FEWEST_TRIES)) + work_seconds
             answers |= link.ask(step, {p: dispatches[p] for p in waiting if p.ready}, timeout)
+            for peer in waiting:
+                # Only its operator can end this wait, so say at once what they must do.
+                why = answers[peer]
+                if peer.ready and isinstance(why, Failure) and why.cause is Fault.NOT_APPROVED:
+                    link.note_failure(peer, step, why)
             waiting[:] = [p for p in waiting if p not in optional and _may_yet_answer(answers[p])]
             if not waiting:
                 break

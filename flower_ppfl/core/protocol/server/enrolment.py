@@ -26,7 +26,7 @@ class Enrolment:
         self.directory, self.link = directory, directory.link
         self._choice = BlinderChoice()
         self._answered: set[Peer] = set()
-        self._key_closed = False
+        self._key_withheld = False
         self.issuers: set[Peer] = set()
         """All that have been blinders, and so hold a master secret."""
 
@@ -59,6 +59,10 @@ class Enrolment:
         pinned = {peer.identity for peer in self.blinders}
         unmet = [p for p in self._candidates if pinned and not pinned >= {*p.hello.pinned_blinders}]
         return left_out(self.directory.connected) | dict.fromkeys(unmet, Failure(Fault.PINS))
+
+    def withhold_key(self) -> None:
+        """From now on, ask for the key to be granted to nobody."""
+        self._key_withheld = True
 
     def requires(self, blinder: Peer) -> bool:
         """Tell whether a blinder is one that is never replaced."""
@@ -105,10 +109,11 @@ class Enrolment:
                 break
         if (present := len(self.trainers if blinded else self.key_holders)) >= needed:
             return None
-        if self._key_closed:
+        if self._key_withheld:
             return (
-                "The key is closed, so it is not passed on, and too few nodes hold it. Restore "
-                "key.sqlite on another node, or call flower_ppfl.load_model() on one that has it."
+                "The training is over, so its key is not passed on, and too few nodes hold it. "
+                "Restore key.sqlite on another node, or call flower_ppfl.load_model() on one that "
+                "has it."
             )
         return self._too_few(present, needed, blinded)
 
@@ -124,7 +129,7 @@ class Enrolment:
         candidates, creating = self._candidates, self.link.public_key is None
         holders = [peer for peer in [*blinders, *self.directory.ready] if peer.has_key]
         sharer = blinders[0] if creating else holders[0]
-        keyless = [] if self._key_closed else [peer for peer in candidates if not peer.has_key]
+        keyless = [] if self._key_withheld else [peer for peer in candidates if not peer.has_key]
         wanted: dict[Peer, tuple[list[Peer], list[Peer]]] = {}
         for peer in dict.fromkeys([sharer, *blinders]):
             ours = peer.blinder_id
@@ -157,8 +162,8 @@ class Enrolment:
             )
             if failure is None:
                 peer.standing.succeeded("enrol")
-            elif failure.cause is m.Reason.CLOSED and not self._key_closed:
-                self._key_closed = True
+            elif failure.cause is m.Reason.CLOSED and not self._key_withheld:
+                self._key_withheld = True
             else:
                 self.link.note_failure(peer, "enrol", failure, vital=True)
         return bool(wanted)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.models import GlobalModel, body_digest, unpack_arrays
 from flower_ppfl.core.protocol.outcome import Arrays
+from flower_ppfl.core.protocol.outline import pack_metrics
 from flower_ppfl.core.protocol.server.context import Server
 from flower_ppfl.core.protocol.server.delivery import deliveries, note_answer
 from flower_ppfl.core.protocol.server.directory import FEWEST_TRIES
@@ -13,15 +14,17 @@ from flower_ppfl.core.protocol.server.link import Dispatch, Received
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.phases import PhaseFailed
 from flower_ppfl.core.protocol.server.standing import Failure, Fault
+from flower_ppfl.core.protocol.server.training import Snapshot
 from flower_ppfl.core.protocol.server.votes import REJECTIONS, WITNESSES, Votes, agreed
 from flower_ppfl.errors import MalformedError, TrainingError
 
 _WORTH_REPEATING = (Fault.GARBLED, m.Reason.MALFORMED, m.Reason.NO_MODEL)
 
 
-def save(server: Server, model: GlobalModel, peers: Sequence[Peer], *, end: bool) -> Votes:
+def save(server: Server, snapshot: Snapshot, peers: Sequence[Peer], *, end: bool) -> Votes:
     """Have these nodes check and keep a model, and others too if a clear verdict takes that."""
-    enrolment, votes = server.enrolment, Votes()
+    enrolment, model, votes = server.enrolment, snapshot.model, Votes()
+    ending = server.training.newest.round, pack_metrics(snapshot.evaluation)
     quorum = WITNESSES if server.training.candidate else 1
     waiting, asked = list(peers), Counter[Peer]()
     for _ in server.directory.tries(patient=False):
@@ -35,7 +38,7 @@ def save(server: Server, model: GlobalModel, peers: Sequence[Peer], *, end: bool
             waiting = list(dict.fromkeys([*waiting, *spare[: server.terms.min_cohort]]))
         asked.update(waiting)
         dispatches = {
-            peer: Dispatch(m.End(delivery) if end else m.Save(delivery), bodies)
+            peer: Dispatch(m.End(m.Final(delivery, *ending)) if end else m.Save(delivery), bodies)
             for peer, delivery, bodies in deliveries(server, model, waiting, for_work=False)
         }
         waiting = []

@@ -8,6 +8,7 @@ from flower_ppfl.core.protocol.metrics import Total
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.rounds import Contributor
 from flower_ppfl.core.protocol.server.standing import Failure
+from flower_ppfl.core.protocol.server.training import Snapshot
 from flower_ppfl.errors import PpflError
 
 
@@ -76,6 +77,8 @@ class Tally:
 
     job: Job
     phase: m.Phase
+    snapshot: Snapshot
+    """The global model that the nodes worked on."""
     selected: Sequence[Peer]
     blinders: Sequence[Peer]
     uploads: Mapping[Peer, m.Upload]

@@ -1,5 +1,7 @@
 """A session from top to bottom. It holds every rule on what the server may read."""
 
+from dataclasses import replace
+
 from flower_ppfl.core.ciphers.cipher import choose_cipher, describe_cipher
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.models import GlobalModel, distance
@@ -13,10 +15,14 @@ from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.phases import Job, PhaseFailed, Spoiled, Tally
 from flower_ppfl.core.protocol.server.rounds import Round
 from flower_ppfl.core.protocol.server.standing import Fault
-from flower_ppfl.core.protocol.server.training import Key, Stage
+from flower_ppfl.core.protocol.server.training import Evaluated, Key, Stage
 from flower_ppfl.core.protocol.server.unblinding import Unblinding
 from flower_ppfl.errors import ConfigError, TrainingError
 from flower_ppfl.logs import logger
+
+
+class KeyClosed(TrainingError):
+    """The training's final model was revealed, so no run can train on."""
 
 
 class Session:
@@ -33,6 +39,8 @@ class Session:
         """Those that are done. The caller takes them from here."""
         self._queued: UploadCollector | None = None
         """An evaluation that has been sent, and that the next round or `flush` completes."""
+        self._evaluates_again = not server.training.newest.finished
+        """A resumed run may repeat the evaluation that the last one did not finish."""
         self._first_width = FirstWidth()
         self._ended: set[Peer] = set()
 
@@ -41,23 +49,31 @@ class Session:
     def enrol(self, needed: int, *, will_train: bool = True) -> None:
         """Bring the nodes in, so that whatever cannot work is refused before any training."""
         server, training = self.server, self.training
-        server.enrolment.prepare(max(needed, server.terms.min_cohort) if will_train else 1)
+        if will_train and training.key and training.key.stage is Stage.CLOSED:
+            raise self._closed()
+        if not will_train and training.key and training.key.stage is not Stage.OPEN:
+            server.enrolment.withhold_key()  # The run only hands a finished model over.
+            server.enrolment.prepare(1, blinded=False)
+        else:
+            server.enrolment.prepare(max(needed, server.terms.min_cohort) if will_train else 1)
         assert server.link.public_key is not None
         training.key = key = training.key or Key(server.link.public_key, server.terms.reveal)
+        ready = server.directory.ready
         if will_train:
-            if key.stage is Stage.CLOSED or any(p.hello.key_closed for p in server.directory.ready):
-                raise TrainingError(
-                    f"This training cannot go on: {m.Reason.CLOSED.value}. Drop resume, and start "
-                    "a new one from the revealed model."
-                )
+            if any(peer.hello.key_closed for peer in ready):
+                raise self._closed()
             key.stage = Stage.OPEN
+        if training.members is None:
+            training.members = {
+                p.identity for p in ready if p.hello.holds_key and not p.hello.marked
+            }
         training.save()
         self.enrolled = True
         self._log_start(key)
         if not server.hidden and training.newest.model.aggregate:  # The run has loosened `reveal`.
             verdicts.verify(server)
             if training.good.model.aggregate:
-                training.replace_good(self._disclose(training.good.model))
+                training.replace_good(self._disclose(training.good.model), same_values=True)
 
     def trainers(self, needed: int = 0) -> list[Peer]:
         """Return the nodes that can work, once there are enough."""
@@ -83,6 +99,7 @@ class Session:
         if training.revealed is not None:
             raise TrainingError(f"No more rounds can follow, as {m.Reason.CLOSED.value}.")
         self.accept()
+        self._evaluates_again = False
         server.link.round, current = job.round, Round(server.terms.run_id, job.round)
 
         # 1. Send the newest model, and add up the uploads as they come.
@@ -124,11 +141,11 @@ class Session:
         return tally
 
     def accept(self, arrays: Arrays | None = None) -> None:
-        """Where the server reads the mean, make that the global model, or else ``arrays``."""
+        """Hear that the strategy has aggregated the round, and perhaps made ``arrays`` of it."""
         training = self.training
-        if training.mean is not None:
-            training.accept(arrays)
-        elif arrays is not None:
+        if arrays is None or training.mean is not None:
+            training.commit(arrays)
+        else:
             if not self.server.hidden:
                 training.replace_good(arrays)
             elif not training.newest.model.holds(arrays):
@@ -151,10 +168,22 @@ class Session:
         self.accept()
         self.flush()
         training = self.training
-        if training.last_failure or training.evaluated == training.newest.model.id:
+        again, self._evaluates_again = self._evaluates_again, False
+        if training.last_failure:
             return False
+        if (earlier := training.evaluated).model_id == training.newest.model.id:
+            if not again or earlier.times >= m.MAX_EVALUATIONS:
+                return False
+            job = self._for_cohort(job, earlier.cohort)
+        training.under_evaluation = training.newest
         self._queued = self._send(job, m.Phase.EVALUATE)
         return True
+
+    def finish_round(self) -> None:
+        """Hear that the strategy is done with the round, apart from any queued evaluation."""
+        self.accept()
+        if not self._queued and self.training.newest.round == self.server.link.round:
+            self.training.finish_round()
 
     def flush(self) -> None:
         """Complete a queued evaluation without waiting for another round."""
@@ -184,31 +213,32 @@ class Session:
     # The end.
 
     def reveal(self) -> Arrays:
-        """Close the key over the newest model, and read it. No training can follow."""
+        """Settle the final model, close the key over it, and read it. No training can follow."""
         server, training = self.server, self.training
-        assert server.terms.reveal is m.Reveal.FINAL
-        self.flush()
-        self._require_success()
-        if (arrays := training.read()) is None:
-            verdicts.verify(server)
-            self._require_success()
-            closures = key_holders.close(server, training.good.model)
-            arrays = training.revealed = self._disclose(training.good.model, closures)
+        assert server.terms.reveal is not m.Reveal.NEVER
+        self._settle_final()
+        if (arrays := training.read(final := training.final)) is None:
+            closures = key_holders.close(server, final.model) if server.hidden else ()
+            arrays = training.revealed = self._disclose(final.model, closures)
         return arrays
 
     def finish(self) -> None:
-        """Have the nodes keep the last model, and reveal it if ``reveal`` says so."""
-        training = self.training
-        self.accept()
+        """Have the nodes keep the final model, and reveal it if ``reveal`` says so."""
+        training, key = self.training, self.training.key
         self.flush()
+        self.finish_round()
         self._require_success()
         if training.newest.round:
-            if self.server.terms.reveal is m.Reveal.FINAL:
+            # Under "never", the nodes' check of the last model can go with the hand-over.
+            if self.server.terms.reveal is not m.Reveal.NEVER:
                 self.reveal()
+            elif self.server.settings.keep_best:
+                self._settle_final()
             self._hand_over()
             self._require_success()
-        if training.key:
-            training.key.stage = Stage.FINISHED if training.revealed is None else Stage.CLOSED
+        if key and key.stage is not Stage.CLOSED:
+            closed = training.revealed is not None and self.server.hidden
+            key.stage = Stage.CLOSED if closed else Stage.FINISHED
 
     def end(self, *, wait: bool = True) -> None:
         """Have every node that worked or blinded erase the session's secrets."""
@@ -223,6 +253,9 @@ class Session:
         enrolment, terms = self.server.enrolment, self.server.terms
         what = "A sum" if terms.summing else f"Training {key.id}"
         blinders = ", ".join(map(str, enrolment.blinders))
+        if not blinders:
+            logger.info("%s is finished. Its final model is handed over.", what)
+            return
         logger.info("%s: %d nodes, blinded by %s.", what, len(enrolment.trainers), blinders)
         for peer, failure in enrolment.left_out.items():
             if failure.cause is Fault.PINS:
@@ -235,6 +268,45 @@ class Session:
         collector = UploadCollector(self.server, job, phase, self._first_width.of(job.round))
         collector.begin(behind=self._queued is not None)
         return collector
+
+    def _for_cohort(self, job: Job, cohort: frozenset[bytes]) -> Job:
+        """Give a job that is the same for all nodes to these instead."""
+        if len({task.config for task in job.tasks.values()}) > 1:
+            return job
+        node_ids = [peer.node_id for peer in self.server.directory.ready if peer.identity in cohort]
+        return replace(
+            job, tasks=dict.fromkeys(node_ids, next(iter(job.tasks.values()))), sampling=None
+        )
+
+    def _closed(self) -> TrainingError:
+        return KeyClosed(
+            f"This training cannot go on: {m.Reason.CLOSED.value}. To have that model handed over "
+            f"again, resume with num_rounds={self.training.newest.round}. To train on, drop "
+            "resume, and start a new training from that model."
+        )
+
+    def _settle_final(self) -> None:
+        """Have the last round judged, and store which model the run ends on."""
+        self.accept()
+        self.flush()
+        self._require_success()
+        verdicts.verify(self.server)
+        self._require_success()
+        self._choose_final()
+        self.training.final_id = self.training.final.model.id
+        self.training.save()
+
+    def _choose_final(self) -> None:
+        training, criterion = self.training, self.server.settings.keep_best
+        if training.final_id or not criterion:
+            return
+        if training.best is None:
+            raise TrainingError(
+                f"No round has a federated evaluation whose {criterion.metric!r} is a number, so "
+                "none is best. To end on the last model, resume without keep_best."
+            )
+        logger.info("Round %d has the best %r.", training.best.round, criterion.metric)
+        training.final_id = training.best.model.id
 
     def _open(self, answered: Unblinding) -> tuple[GlobalModel, Arrays | None]:
         """Return the aggregate, and its values where the server reads every round's."""
@@ -264,7 +336,12 @@ class Session:
         except PhaseFailed as failure:
             self._fail_evaluation(collector, failure)
             return None
-        self.training.evaluated = collector.model.id
+        earlier, cohort = self.training.evaluated, frozenset(p.identity for p in collector.uploads)
+        times = earlier.times if earlier.model_id == collector.model.id else 0
+        if times and cohort != earlier.cohort:
+            self._fail_evaluation(collector, PhaseFailed("other nodes have evaluated its model"))
+            return None
+        self.training.evaluated = Evaluated(collector.model.id, cohort, times + 1)
         return Unblinding(self.server, collector)
 
     def _conclude_evaluation(self, evaluation: Unblinding | None) -> None:
@@ -296,10 +373,24 @@ class Session:
             raise TrainingError(f"The model stays encrypted: {failure}.") from None
 
     def _hand_over(self) -> None:
-        peers = [peer for peer in self.server.directory.ready if peer.took_part]
+        """Offer the final model to every node that took part, and name those that lack it."""
+        training, directory = self.training, self.server.directory
+        members = training.members or set()
+        known = [peer for peer in directory.known if peer.greeting and peer.identity in members]
+        if absent := [peer for peer in known if not (peer.ready or peer.standing.silent)]:
+            directory.refresh(awaited=absent)
+        peers = [peer for peer in directory.ready if peer.identity in members]
         try:
-            self._ended = verdicts.hand_over(self.server, peers, end=True)
+            self._ended = verdicts.hand_over(self.server, training.final, peers, end=True)
         except TrainingError as error:
-            if self.training.read() is None:
+            if training.read(training.final) is None:
                 raise
             logger.warning("Only the server has the final model. %s", error)
+        lacking = members - {peer.identity for peer in self._ended}
+        if lacking and training.key and not training.last_failure:
+            logger.warning(
+                "These nodes took part and lack the final model: %s. To offer it again, run with "
+                'resume="%s" and the same num_rounds.',
+                ", ".join(sorted(map(self.server.settings.name_of, lacking))),
+                training.key.id,
+            )

@@ -66,7 +66,7 @@ class Failure:
 
 _EXPLAINED_ON_NODE = (
     *(Reason.INTERNAL, Reason.STORAGE, Reason.APP_FAILED, Reason.BAD_OUTPUT),
-    *(Reason.BUDGET, Reason.BAD_CONFIG, Reason.INPUTS),
+    *(Reason.BUDGET, Reason.SPENT, Reason.BAD_CONFIG, Reason.INPUTS),
 )
 
 

@@ -10,6 +10,7 @@ from flower_ppfl.core.protocol.server.context import Server
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.phases import Spoiled
 from flower_ppfl.core.protocol.server.rounds import Contributor, Round
+from flower_ppfl.core.protocol.server.training import Snapshot
 from flower_ppfl.core.protocol.server.votes import WITNESSES, Votes
 from flower_ppfl.errors import TrainingError
 from flower_ppfl.logs import logger
@@ -57,16 +58,16 @@ def verify(server: Server) -> None:
     """Have the candidate judged now, by its own cohort if that is there."""
     if pending := server.training.pending:
         cohort = [server.directory.find(member.identity) for member in pending.cohort]
-        hand_over(server, [peer for peer in cohort if peer], end=False)
+        hand_over(server, server.training.newest, [peer for peer in cohort if peer], end=False)
 
 
-def hand_over(server: Server, peers: Sequence[Peer], *, end: bool) -> set[Peer]:
-    """Have nodes check and keep the newest model. Return those that did."""
-    training, model = server.training, server.training.newest.model
-    votes = key_holders.save(server, model, peers, end=end)
+def hand_over(server: Server, snapshot: Snapshot, peers: Sequence[Peer], *, end: bool) -> set[Peer]:
+    """Have nodes check and keep a model. Return those that did."""
+    training, model = server.training, snapshot.model
+    votes = key_holders.save(server, snapshot, peers, end=end)
     count(server, model, votes, quorum=1)
-    if model == training.good.model:
+    if is_good := not (training.candidate or training.was_rejected(model)):
         blame(server, "save", votes)
-    if training.candidate or (model == training.good.model and not votes.accepted):
+    if training.candidate or (is_good and not votes.accepted):
         raise TrainingError("The nodes could not verify and save the model. See their logs.")
     return votes.accepted

@@ -21,6 +21,7 @@ _AFTER_OPENING = (
     Reason.BAD_OUTPUT,
     Reason.DIVERGED,
     Reason.BUDGET,
+    Reason.SPENT,
     Reason.INPUTS,
 )
 
