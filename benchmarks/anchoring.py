@@ -79,8 +79,8 @@ def _cpu_seconds(work: Callable[[], object]) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=("root", "commands"))
-    parser.add_argument("--records", type=int, default=2_000_000)
-    parser.add_argument("--period", type=int, default=40)
+    parser.add_argument("--records", type=int, default=300_000)
+    parser.add_argument("--period", type=int, default=360)
     args = parser.parse_args()
     if args.benchmark == "root":
         root(args.records)

@@ -15,24 +15,24 @@ from pathlib import Path
 
 NOISE = """
 labels = { classes = ["normal", "worn"], public = true }
-device_noise = { epsilon = 8, block = 50 }
+device_noise = { epsilon = 8, block = 20 }
 [devices.rig]
-signals = ["a", "b", "c", "d"]
+signals = ["a", "b", "c", "d", "e", "f", "g", "h"]
 """
-BLOCKS = "bounds = { a = [-1, 1], b = [-1, 1], c = [-1, 1], d = [-1, 1] }"
+BLOCKS = "\n".join(f"bounds.{signal} = [-1, 1]" for signal in "abcdefgh")
 WINDOWS = """sample_rate = 10
 steps = [{ step = "window", size = 1024 }, { step = "features", names = ["log_rms"] }]
 bounds = { log_rms = [-2, 0] }"""
-CONFIGS = {"noised means of 50": NOISE + BLOCKS, "windows, noised": NOISE + WINDOWS}
+CONFIGS = {"noised means of 20": NOISE + BLOCKS, "windows, noised": NOISE + WINDOWS}
 
 
 def write_log(path: Path, rows: int) -> None:
-    """Write ten rows a second, each with a time, four signals and a label."""
+    """Write ten rows a second, each with a time, eight signals and a label."""
     with path.open("w") as file:
-        file.write("time,a,b,c,d,label\n")
+        file.write("time,a,b,c,d,e,f,g,h,label\n")
         for row in range(rows):
             time = datetime(2025, 3, 1) + timedelta(milliseconds=100 * row)
-            values = ",".join(f"{math.sin(row * step):.6f}" for step in (1, 2, 3, 4))
+            values = ",".join(f"{math.sin(row * step):.6f}" for step in range(1, 9))
             file.write(f"{time.isoformat(' ', 'milliseconds')},{values},normal\n")
 
 
@@ -46,7 +46,7 @@ def other_forms(log: Path) -> dict[str, list[object]]:
         log.with_suffix(".gz"), index=False, compression={"method": "gzip", "compresslevel": 1}
     )
     frame.to_json(log.with_suffix(".jsonl"), orient="records", lines=True, date_format="iso")
-    tags = frame[: len(frame) // 4].melt(["time", "label"], var_name="tag")
+    tags = frame[: len(frame) // 8].melt(["time", "label"], var_name="tag")
     tags.to_csv(log.with_name("tags.csv"), index=False)
     frame.assign(machine=frame.index % 10).to_csv(log.with_name("machines.csv"), index=False)
     return {
@@ -55,7 +55,7 @@ def other_forms(log: Path) -> dict[str, list[object]]:
         "JSON Lines": [log.with_suffix(".jsonl")],
         "--duplicates last": [log, "--duplicates", "last"],
         "--tag-column": [log.with_name("tags.csv"), "--tag-column", "tag"],
-        "--device-column": [log.with_name("machines.csv"), "--device-column", "machine"],
+        "--machine-column": [log.with_name("machines.csv"), "--machine-column", "machine"],
     }
 
 
@@ -81,7 +81,7 @@ def measure(case: str, rows: int, home: Path, *arguments: object) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--rows", type=int, default=300_000)
     parser.add_argument(
         "--db", help="an empty database, on which to run only the cases without noise"
     )

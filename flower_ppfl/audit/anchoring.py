@@ -6,10 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from flower_ppfl.audit.batches import new_periods, seal
+from flower_ppfl.audit.history import FIRST_STORE, AnchorHistory, store_tag
 from flower_ppfl.audit.stored import stored_batches, training_readings
 from flower_ppfl.chain.accounts import Account, node_account
 from flower_ppfl.chain.connection import Chain, open_chain
 from flower_ppfl.chain.roots import Anchor
+from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError, StorageError
 from flower_ppfl.records import Store, open_store
 from flower_ppfl.records.times import LATEST, SECOND
@@ -30,7 +32,7 @@ def anchor(
     new_store: bool = False,
     many_roots: bool = False,
 ) -> list[Anchor]:
-    """Anchor the records and later labels that are not anchored yet, one root for each period.
+    """Anchor the records, later labels and voids that are not anchored yet, a root for each period.
 
     Records that come late for a period get a root of their own beside the earlier ones. After a
     crash, a chain outage or a reorganisation, calling this again sends what the chain lacks.
@@ -48,7 +50,7 @@ def anchor(
     ended_only
         Leave the records of periods that have not ended.
     new_store
-        Go on although this store holds nothing of what the organisation anchored before.
+        Begin a further store of this organisation, which is audited apart from the others.
     many_roots
         Go on although this sends over a thousand roots to a shared chain.
 
@@ -69,19 +71,31 @@ def anchor(
         if not wanted:
             return []
         chain, account = chain or open_chain(), node_account(Path(folder))
-        anchored = {anchor.root for anchor in chain.roots.anchors(account.address)}
-        missing = {n: anchor for n, anchor in wanted.items() if anchor.root not in anchored}
-        if not missing:
-            return []
-        if anchored and len(missing) == len(wanted) and not new_store:
+        # Another store of this node must not send its marker between ours and our anchors.
+        with storage.locked(Path(folder) / "anchors"):
+            return _send(store, chain, account, wanted, new_store)
+
+
+def _send(
+    store: Store, chain: Chain, account: Account, wanted: dict[int, Anchor], new_store: bool
+) -> list[Anchor]:
+    history = AnchorHistory(chain.roots.anchors(account.address))
+    anchored, tag = {anchor.root for anchor in history.anchors}, history.tag_of(store.id)
+    missing = {n: anchor for n, anchor in wanted.items() if anchor.root not in anchored}
+    if not missing:
+        return []
+    if anchored and len(missing) == len(wanted) and tag == FIRST_STORE:
+        if not new_store:
             raise ConfigError(
-                f"{account.address} has anchored other records than those in {store.name}, and an "
-                "audit would find them removed. Check --db, or give this store a --node of its "
-                "own. If the old store is lost, pass --new-store."
+                f"{account.address} has anchored other records than those in {store.name}. "
+                "Check --db. If this is a further store of that node, pass --new-store."
             )
-        with store.reading() as connection:
-            readings = training_readings(connection, missing)
+        tag = store_tag(store.id)
+    with store.reading() as connection:
+        readings = training_readings(connection, missing)
     added = [replace(anchor, readings=readings[n]) for n, anchor in missing.items()]
+    if tag != history.current:
+        chain.roots.append(account, [history.marker(tag)])
     chain.roots.append(account, added)
     return added
 

@@ -1,4 +1,4 @@
-"""Makes batches: the sets of records and later labels that each have one Merkle root.
+"""Makes batches: the sets of records, later labels and voids that each have one Merkle root.
 
 Hashing needs no lock. Writers wait only while a few hashed periods get their batches' numbers.
 """
@@ -9,6 +9,7 @@ from typing import Any
 from sqlalchemy import (
     ColumnElement,
     Connection,
+    FromClause,
     Integer,
     Table,
     and_,
@@ -50,6 +51,10 @@ def seal(store: Store, period: int, before: int = LATEST) -> None:
     This commits before any root is sent, so a crash cannot leave a root whose records are unknown.
     """
     length, start, doubt = period * SECOND, EARLIEST, SHORT
+    with store.reading() as connection:
+        if not _any_loose(connection, start, before):
+            return
+    store.upgrade()
     while True:
         with store.reading() as connection:
             step = _hash(connection, length, start, before, doubt)
@@ -71,7 +76,7 @@ def new_periods(connection: Connection, period: int, before: int = LATEST) -> in
     origin = EARLIEST // length * length
     numbers = (
         select((table.c.time - origin) // length).where(_loose(table, EARLIEST, before)).distinct()
-        for table in schema.anchored_tables(connection)
+        for table in schema.tables(connection).anchored
     )
     return connection.scalar(select(func.count()).select_from(union(*numbers).subquery())) or 0
 
@@ -82,9 +87,9 @@ def half_written(connection: Connection) -> int:
 
 
 def _hash(connection: Connection, length: int, start: int, before: int, doubt: int) -> _Step | None:
-    tables = schema.anchored_tables(connection)
-    if all(_time_at(connection, table, start, before, 0) is None for table in tables):
+    if not _any_loose(connection, start, before):
         return None
+    tables = schema.records, schema.labels, schema.voids
     limits = (_time_at(connection, table, start, before, _STEP_ROWS) for table in tables)
     end = min([before, *((time // length + 1) * length for time in limits if time is not None)])
     unfinished = _unfinished(connection, start, end)
@@ -145,12 +150,19 @@ def _number(connection: Connection, length: int, step: _Step) -> None:
         )
 
 
-def _loose(table: Table, start: Any, end: Any) -> ColumnElement[bool]:
+def _any_loose(connection: Connection, start: int, end: int) -> bool:
+    tables = schema.tables(connection).anchored
+    return any(_time_at(connection, table, start, end, 0) is not None for table in tables)
+
+
+def _loose(table: FromClause, start: Any, end: Any) -> ColumnElement[bool]:
     """Give one bound on each side: of two, SQLite may search by the wider, and scan the rest."""
     return and_(table.c.batch.is_(None), table.c.time >= start, table.c.time < end)
 
 
-def _time_at(connection: Connection, table: Table, start: int, end: int, row: int) -> int | None:
+def _time_at(
+    connection: Connection, table: FromClause, start: int, end: int, row: int
+) -> int | None:
     query = select(table.c.time).where(_loose(table, start, end))
     time = connection.scalar(query.order_by(table.c.time).offset(row).limit(1))
     return None if time is None else int(time)
@@ -158,12 +170,11 @@ def _time_at(connection: Connection, table: Table, start: int, end: int, row: in
 
 def _unfinished(connection: Connection, start: int, end: int) -> list[Any]:
     """Return the records in no batch whose line may be half written."""
-    if not schema.is_current(connection):
-        return []
-    table, marks = schema.records.c, schema.unfinished
+    tables = schema.tables(connection)
+    table, marks = tables.records.c, tables.unfinished
     # Filtering here leaves the database no reason to search the records, which are far more.
     query = select(*table["id", "time", "batch", "readings", "label"], marks.c.doubt)
     rows = connection.execute(
-        query.join_from(marks, schema.records, schema.same_record(marks), isouter=True)
+        query.join_from(marks, tables.records, tables.same_record(marks), isouter=True)
     )
     return [row for row in rows if row.id and row.batch is None and start <= row.time < end]

@@ -7,12 +7,26 @@ from itertools import islice
 from pathlib import Path
 
 from flower_ppfl.audit import export_format, resaved
-from flower_ppfl.audit.export_format import as_cell, parse_proof, parse_title, readable_fields
+from flower_ppfl.audit.export_format import (
+    RowCells,
+    as_cell,
+    parse_proof,
+    parse_title,
+    readable_fields,
+)
 from flower_ppfl.audit.forest import Forest
+from flower_ppfl.audit.history import FIRST_STORE, AnchorHistory
 from flower_ppfl.audit.leaves import Leaf
 from flower_ppfl.audit.periods import Span
-from flower_ppfl.audit.resaved import Likeness
-from flower_ppfl.audit.verdict import FoundBatches, Periods, Verdict, claimed_organisation, compare
+from flower_ppfl.audit.resaved import MOST_DIGITS, Likeness
+from flower_ppfl.audit.verdict import (
+    FoundBatches,
+    Periods,
+    Verdict,
+    claimed_organisation,
+    compare,
+    report_other_stores,
+)
 from flower_ppfl.chain.connection import Chain, open_chain
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.core import storage
@@ -65,9 +79,12 @@ def audit_export(
                 f"it rests on {counted(count, 'anchor')}, and the chain shows {len(everything):,}. "
                 "Wait for your chain node to catch up, or ask for a new export."
             )
-        anchors = [anchor for anchor in everything[:count] if stated.covers(anchor)]
+        history, store = AnchorHistory(everything), claim.get("store", FIRST_STORE).lower()
+        own, then = history.of(store) if signed else history.anchors, set(everything[:count])
+        anchors = [anchor for anchor in own if anchor in then and stated.covers(anchor)]
+        extended = int(claim["version"]) == export_format.VERSION
         found = FoundBatches(forest)
-        rows = _Rows(header[1], proof_column, file.separator, Periods(anchors), found)
+        rows = _Rows(header[1], proof_column, file.separator, Periods(anchors), found, extended)
         for line, cells in file.rows():
             is_title = line < header[0] and sum(map(bool, cells)) < 3
             if line != header[0] and not is_title:
@@ -78,7 +95,9 @@ def audit_export(
             "the proof column's name was changed, so the file is held to all the anchors"
         )
     rows.report(verdict)
-    _report_coverage(verdict, set(everything) - set(anchors), stated, demanded)
+    _report_coverage(verdict, set(own) - set(anchors), stated, demanded)
+    if signed:
+        report_other_stores(verdict, history.not_of(store), demanded)
     return verdict
 
 
@@ -93,7 +112,7 @@ def _find_header(file: DelimitedFile) -> tuple[Row, int, dict[str, str]]:
 def _coverage(path: object, claim: dict[str, str]) -> tuple[Span, int]:
     """Return the range that a file states, and how many anchors there were when it was written."""
     try:
-        if (version := int(claim["version"])) != export_format.WITHOUT_LABELS:
+        if (version := int(claim["version"])) not in range(1, export_format.VERSION):
             storage.require_version(path, version, export_format.VERSION)
         start, end = (claim.get(key, "").upper() or None for key in ("from", "until"))
         if claim.keys() >= {"chain", "registry", "organisation"}:
@@ -121,12 +140,19 @@ class _Rows:
     """Collects each row's exact record, and holds its readable cells against that."""
 
     def __init__(
-        self, names: list[str], proof: int, separator: str, periods: Periods, found: FoundBatches
+        self,
+        names: list[str],
+        proof: int,
+        separator: str,
+        periods: Periods,
+        found: FoundBatches,
+        extended: bool,
     ) -> None:
         self._names, self._proof = names, proof
         self._separator, self._periods = separator, periods
         self._by_name = {folded(name): n for n, name in reversed(list(enumerate(names)))}
-        self._found = found
+        self._found, self._extended = found, extended
+        self._expected = RowCells(names, proof, extended=extended)
         # A data frame saves its row numbers, under no name.
         self._numbered = names[0].strip() in ("", "Unnamed: 0")
         # For each likeness and period: the first such row, and how many there are.
@@ -138,17 +164,22 @@ class _Rows:
         cells += [""] * (len(self._names) - len(cells))
         try:
             batch, data = parse_proof(cells[self._proof])
-            leaf = Leaf.decode(data)
+            like, time, expected, numbers = self._expected.of(data, cells[self._proof])
         except MalformedError:
             what = f"line {line} was added, or its proof was changed"
             self._note(Likeness.CHANGED, self._stated_period(cells), what)
             return
-        self._found.add(batch, leaf, data)
+        self._found.add(batch, like, time, data)
+        if cells == expected:
+            if not self._kept_all_digits and max(map(len, numbers), default=0) > MOST_DIGITS:
+                self._kept_all_digits = max(map(resaved.digits, numbers)) > MOST_DIGITS
+            return
+        leaf = Leaf.decode(data)
         if self._numbered and cells[0].isdecimal():
             cells[0] = ""
         cells[self._proof] = ""
         differences = {}
-        for name, value in readable_fields(leaf).items():
+        for name, value in readable_fields(leaf, self._extended).items():
             cell = ""
             if (column := self._by_name.get(folded(name))) is not None:
                 cell, cells[column] = cells[column], ""
@@ -181,16 +212,14 @@ class _Rows:
     def _likeness(self, name: str, cell: str, value: str | float, leaf: Leaf) -> Likeness:
         if isinstance(value, float):
             likeness = resaved.compare_number(cell, value, self._separator)
-            if likeness is Likeness.SAME and len(cell) > resaved.MOST_DIGITS:
-                self._kept_all_digits = (
-                    self._kept_all_digits or resaved.digits(cell) > resaved.MOST_DIGITS
-                )
+            if likeness is Likeness.SAME and len(cell) > MOST_DIGITS:
+                self._kept_all_digits = self._kept_all_digits or resaved.digits(cell) > MOST_DIGITS
             return likeness
         if cell == as_cell(name, value):
             return Likeness.SAME
         if name == "time":
             return resaved.compare_time(cell, leaf.time)
-        if name in ("block", "position") and value:
+        if name in ("block", "position", "revision") and value.lstrip("-").isdecimal():
             return resaved.compare_number(cell, float(value), self._separator)
         return resaved.compare_text(cell, value)
 

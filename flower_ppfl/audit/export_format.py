@@ -8,25 +8,31 @@ organisation signs that name, so that nobody else can narrow it to hide a period
 
 import binascii
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from operator import itemgetter
+from struct import Struct
+from typing import Any
 
 from eth_keys.datatypes import Signature
 from eth_keys.exceptions import BadSignature
 
-from flower_ppfl.audit.leaves import Leaf
+from flower_ppfl.audit.leaves import Leaf, shared_part, varying_part
 from flower_ppfl.chain.accounts import Account, keccak256
 from flower_ppfl.errors import MalformedError
 from flower_ppfl.records.names import folded
-from flower_ppfl.records.times import format_time
+from flower_ppfl.records.readings import written
+from flower_ppfl.records.times import EARLIEST, LATEST, format_time
 
-# Version 2 adds rows for later labels. A file without any stays readable for older auditors.
-WITHOUT_LABELS, VERSION = 1, 2
+# Version 2 adds later labels, and version 3 machines, voids and further stores. A file has the
+# lowest that it can, and so stays readable for older auditors.
+PLAIN, WITH_LABELS, VERSION = 1, 2, 3
 BEFORE_SIGNALS = ("time", "device", "label")
 AFTER_SIGNALS = ("set", "noised", "block", "source", "position")
+_SHAPES_KEPT = 4096
 
 _TITLE = re.compile(r"proof \(flower-ppfl/export ([^()]+)\)", re.IGNORECASE)
-_PROOF = re.compile(r"batch(\d{1,18}):([A-Za-z0-9+/=]+)")
+_PROOF = re.compile(r"batch(0|[1-9][0-9]{0,17}):(.+)")
 _PLAIN = re.compile(
     r"0$|[1-9]\d{0,8}$|(?!(true|false)$)"
     r"(?!(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[^a-z]*\d)[^\W\d_]",
@@ -38,9 +44,63 @@ _NOT_TEXT = {"na", "n/a", "nan", "none", "null", "inf", "infinity"}
 _INNER_FORMULA = re.compile(r"(?<=[,;|\t\r\n])(?=[\s\"]*[-=+@'])")
 
 
-def title(fields: Mapping[str, object], account: Account, *, labels: bool) -> str:
+def columns(signals: Sequence[str], *, extended: bool) -> list[str]:
+    """Return the names of the readable columns. ``extended`` is for a file of version 3."""
+    names = [*BEFORE_SIGNALS, *signals, *AFTER_SIGNALS]
+    return [names[0], "machine", *names[1:], "revision"] if extended else names
+
+
+class RowCells:
+    """Gives the cells that an export has for a leaf, working out only once what leaves share.
+
+    ``names`` is the file's header, and ``spell`` is applied to each cell of text.
+    """
+
+    def __init__(
+        self, names: Sequence[str], proof: int, *, extended: bool, spell: Callable[[str], str] = str
+    ) -> None:
+        self._place = {folded(name): n for n, name in reversed(list(enumerate(names)))}
+        self._width, self._proof = len(names), proof
+        self._extended, self._spell = extended, spell
+        self._shapes: dict[bytes, tuple[Leaf, Struct, list[str], Any]] = {}
+
+    def of(self, data: bytes, proof: str) -> tuple[Leaf, int, list[str] | None, list[str]]:
+        """Return a leaf like this one, and this one's time, cells and numbers.
+
+        There are no cells if the header lacks a column for it.
+        """
+        shape = self._shapes.get(key := shared_part(data))
+        if shape is None or shape[1].size != len(data):
+            if len(self._shapes) == _SHAPES_KEPT:
+                self._shapes.clear()
+            shape = self._shapes[key] = self._shape(data)
+        like, varying, shared, pick = shape
+        time, position, *values = varying.unpack(data)
+        if not EARLIEST <= time < LATEST:
+            raise MalformedError("No record has such a time.")
+        numbers = written(values).split(",") if values else []
+        own = [format_time(time), str(position), proof, *numbers, *shared]
+        return like, time, pick and list(pick(own)), numbers
+
+    def _shape(self, data: bytes) -> tuple[Leaf, Struct, list[str], Any]:
+        leaf, shared = Leaf.decode(data), [""]
+        own = {"time": 0, "position": 1} if leaf.source else {"time": 0}
+        own |= {signal_column(name, self._extended): n for n, name in enumerate(leaf.values, 3)}
+        # For each column, where its cell is in the list that `of` makes.
+        order = [empty := 3 + len(leaf.values)] * self._width
+        order[self._proof] = 2
+        for name, value in readable_fields(leaf, self._extended).items():
+            column = self._place.get(folded(name), self._proof)
+            if order[column] != empty:
+                return leaf, varying_part(data), shared, None
+            order[column] = own.get(name, empty + len(shared))
+            shared.append(self._spell(as_cell(name, value)))
+        return leaf, varying_part(data), shared, itemgetter(*order)
+
+
+def title(fields: Mapping[str, object], account: Account) -> str:
     """Return the name of the proof column."""
-    statement = _statement({"version": VERSION if labels else WITHOUT_LABELS, **fields})
+    statement = _statement(fields)
     return f"proof ({statement} signature={account.sign(_digest(statement)).hex()})"
 
 
@@ -84,29 +144,33 @@ def parse_proof(cell: str) -> tuple[int, bytes]:
     """Invert `proof_cell`."""
     if found := _PROOF.fullmatch(cell.strip()):
         try:
-            batch, data = int(found[1]), binascii.a2b_base64(found[2])
-            if proof_cell(batch, data) == found[0]:
-                return batch, data
-        except binascii.Error:
+            data = binascii.a2b_base64(encoded := found[2].encode("ascii"))
+            if binascii.b2a_base64(data, newline=False) == encoded:
+                return int(found[1]), data
+        except ValueError:
             pass
     raise MalformedError("This is not the proof of a record.")
 
 
-def readable_fields(leaf: Leaf) -> dict[str, str | float]:
+def readable_fields(leaf: Leaf, extended: bool = False) -> dict[str, str | float]:
     """Return what each readable column says of a record. Other columns are empty."""
+    extended = extended or leaf.extended
     fields: dict[str, str | float] = {
         "time": format_time(leaf.time),
+        **({"machine": leaf.machine} if extended else {}),
         "device": leaf.device,
         "label": leaf.label,
-        **{signal_column(name): value for name, value in leaf.values.items()},
+        **{signal_column(name, extended): value for name, value in leaf.values.items()},
         "set": "test" if leaf.test else "training",
         "noised": "yes" if leaf.noised else "no",
         "block": str(leaf.block),
         "source": leaf.source,
         "position": str(leaf.position) if leaf.source else "",
+        **({"revision": str(leaf.revision)} if extended else {}),
     }
     if leaf.added is not None:
-        fields |= {"set": f"label added {format_time(leaf.added)}", "noised": "", "block": ""}
+        event = f"{'voided' if leaf.void else 'label added'} {format_time(leaf.added)}"
+        fields |= {"set": event, "noised": "", "block": ""}
     return fields
 
 
@@ -126,8 +190,8 @@ def as_text(text: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def signal_column(name: str) -> str:
+def signal_column(name: str, extended: bool) -> str:
     """Name a signal's column, apart from every other column and safe in a spreadsheet."""
     key = folded(name)
-    taken = key in BEFORE_SIGNALS + AFTER_SIGNALS or key.startswith(("signal:", "proof"))
+    taken = key in columns((), extended=extended) or key.startswith(("signal:", "proof"))
     return as_text(f"signal: {name}") if taken or as_text(name) != name else name

@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, select
 
 from flower_ppfl.audit.anchoring import own_account
-from flower_ppfl.audit.export_format import readable_fields
+from flower_ppfl.audit.export_format import PLAIN, VERSION, WITH_LABELS, readable_fields
 from flower_ppfl.audit.exporting import require_free
 from flower_ppfl.audit.forest import Forest
 from flower_ppfl.audit.leaves import Leaf, leaf_columns, stored_leaf
@@ -19,11 +19,12 @@ from flower_ppfl.audit.stored import batch_rows
 from flower_ppfl.audit.verdict import Periods, Verdict, claimed_organisation, origin
 from flower_ppfl.chain.connection import Chain, open_chain
 from flower_ppfl.core import storage
-from flower_ppfl.errors import DataError, MalformedError, StorageError, VerificationError
+from flower_ppfl.errors import DataError, MalformedError, VerificationError
 from flower_ppfl.records import open_store, schema
+from flower_ppfl.records.store import choose_machine
 from flower_ppfl.records.times import format_time, microseconds
 
-_KIND, _WITHOUT_LABELS, _VERSION = "proof", 1, 2
+_KIND = "proof"
 _MAX_FILE = 2**22
 
 
@@ -33,10 +34,11 @@ def prove(
     record: int | datetime,
     db: str | None = None,
     *,
+    machine: str | None = None,
     device: str | None = None,
     chain: Chain | None = None,
 ) -> None:
-    """Write one record, its later labels and their Merkle paths as JSON, for `audit_proof`.
+    """Write one record, its later labels, any void and their Merkle paths, for `audit_proof`.
 
     Parameters
     ----------
@@ -46,16 +48,16 @@ def prove(
         The file to write.
     record
         The record's id in the store, or its time.
-    device
-        Its device, if several have a record at that time.
+    machine, device
+        Whose it is, if several have a record at that time.
     """
     require_free(Path(path))
     with open_store(folder, db) as store, store.reading() as connection:
-        row = _one_record(connection, record, device)
+        row = _one_record(connection, record, machine, device)
         rows = [row, *_later_labels(connection, row)]
         if any(row.batch is None for row in rows):
             raise DataError(
-                "That record, or a later label of it, is not anchored yet. "
+                "That record, or a later label or void of it, is not anchored yet. "
                 "Run flower-ppfl anchor first."
             )
         own, *labels = (_inclusion(connection, row) for row in rows)
@@ -66,7 +68,8 @@ def prove(
             "The records of that period match no anchor. Run flower-ppfl anchor, then audit."
         )
     fields = {**origin(chain, address), **own} | ({"labels": labels} if labels else {})
-    version = _VERSION if labels else _WITHOUT_LABELS
+    extended = any(stored_leaf(row)[0].extended for row in rows)
+    version = VERSION if extended else WITH_LABELS if labels else PLAIN
     storage.write_document(Path(path).absolute(), _KIND, version, fields)
 
 
@@ -79,10 +82,7 @@ def audit_proof(
     """
     if Path(path).stat().st_size > _MAX_FILE:
         raise storage.damaged(Path(path), _KIND)
-    try:
-        document = storage.read_document(Path(path), _KIND, _WITHOUT_LABELS)
-    except StorageError:
-        document = storage.read_document(Path(path), _KIND, _VERSION)
+    document = storage.read_document(Path(path), _KIND, VERSION, PLAIN, WITH_LABELS)
     try:
         claim = {key: str(document[key]) for key in ("chain", "registry", "organisation")}
         inclusions = [_parse(part) for part in (document, *document.get("labels", ()))]
@@ -108,7 +108,8 @@ def audit_proof(
         verdict.findings.append(f"{period}: the record was changed or added. {error}")
         return verdict
     verdict.anchors, verdict.span = len(set(used)), Span.of(used[0])
-    verdict.records, verdict.labels = 1, len(used) - 1
+    verdict.voids = sum(bool(leaf.void) for leaf, *_ in inclusions)
+    verdict.records, verdict.labels = 1, len(used) - 1 - verdict.voids
     verdict.anchored_by = max(anchor.time for anchor in used)
     for leaf, *_ in inclusions:
         shown = readable_fields(leaf).items()
@@ -119,13 +120,16 @@ def audit_proof(
 def _inclusion(connection: Connection, row: Any) -> dict[str, Any]:
     leaf, data = stored_leaf(row)
     with Forest[int]() as forest:
-        for table in schema.anchored_tables(connection):
+        for table in schema.tables(connection).anchored:
             for other in batch_rows(connection, table, {row.batch}, *leaf_columns(table)):
                 forest.add(row.batch, stored_leaf(other)[1])
         root, (index, steps) = forest.roots()[row.batch], forest.proof(row.batch, data)
     fields = {**leaf._asdict(), "salt": leaf.salt.hex(), "time": format_time(leaf.time)}
-    if (added := fields.pop("added")) is not None:
-        fields["added"] = format_time(added)
+    for name, default in Leaf._field_defaults.items():
+        if fields[name] == default:
+            del fields[name]
+    if leaf.added is not None:
+        fields["added"] = format_time(leaf.added)
     path = [f"0x{step.hex()}" for step in steps]
     return {"record": fields, "root": f"0x{root.hash.hex()}", "index": index, "path": path}
 
@@ -141,22 +145,27 @@ def _parse(inclusion: Any) -> tuple[Leaf, bytes, int, list[bytes]]:
     return leaf, _unhex(inclusion["root"]), index, [_unhex(step) for step in inclusion["path"]]
 
 
-def _identity(leaf: Leaf) -> tuple[str, str, int]:
-    return leaf.device, leaf.source, leaf.position
+def _identity(leaf: Any) -> dict[str, Any]:
+    return {name: getattr(leaf, name) for name in schema.IDENTITY}
 
 
 def _later_labels(connection: Connection, record: Any) -> Sequence[Any]:
-    if not schema.is_current(connection):
-        return []
-    table = schema.labels
-    query = select(*leaf_columns(table), table.c.batch).order_by(table.c.added)
-    own = query.filter_by(device=record.device, source=record.source, position=record.position)
-    return connection.execute(own).all()
+    """Return a record's later labels, and then its void."""
+    rows: list[Any] = []
+    for table in schema.tables(connection).anchored[1:]:
+        query = select(*leaf_columns(table), table.c.batch).order_by(table.c.added)
+        rows += connection.execute(query.filter_by(**_identity(record)))
+    return rows
 
 
-def _one_record(connection: Connection, record: int | datetime, device: str | None) -> Any:
-    table = schema.records.c
-    query = select(*leaf_columns(schema.records), table.batch).limit(10)
+def _one_record(
+    connection: Connection, record: int | datetime, machine: str | None, device: str | None
+) -> Any:
+    records = schema.tables(connection).records
+    table = records.c
+    query = select(*leaf_columns(records), table.batch).limit(10)
+    if machine is not None:
+        query = query.where(table.machine == choose_machine(connection, machine))
     if isinstance(record, datetime):
         query = query.where(table.time == microseconds(record))
     else:
@@ -167,8 +176,10 @@ def _one_record(connection: Connection, record: int | datetime, device: str | No
     if not rows:
         raise DataError("There is no such record. Give its time as an export shows it.")
     if len(rows) > 1:
-        choices = ", ".join(f"{row.id} ({row.device})" for row in rows)
-        raise DataError(f"Several records have that time. Give --device, or an id: {choices}.")
+        choices = ", ".join(f"{row.id} ({f'{row.machine} {row.device}'.strip()})" for row in rows)
+        raise DataError(
+            f"Several records have that time. Give --machine, --device, or an id: {choices}."
+        )
     return rows[0]
 
 

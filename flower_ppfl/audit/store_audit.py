@@ -3,20 +3,29 @@
 import os
 from datetime import datetime
 
-from sqlalchemy import Connection, Table, func, select
+from sqlalchemy import Connection, FromClause, func, select
 
 from flower_ppfl.audit.anchoring import own_account
 from flower_ppfl.audit.forest import Forest
+from flower_ppfl.audit.history import AnchorHistory
 from flower_ppfl.audit.leaves import Leaf, leaf_columns, stored_leaf
 from flower_ppfl.audit.periods import Span
 from flower_ppfl.audit.stored import stored_batches
-from flower_ppfl.audit.verdict import Found, FoundBatches, Verdict, compare, contents
+from flower_ppfl.audit.verdict import (
+    Found,
+    FoundBatches,
+    Verdict,
+    compare,
+    contents,
+    report_other_stores,
+)
 from flower_ppfl.chain.accounts import parse_address
 from flower_ppfl.chain.connection import Chain, open_chain
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.errors import StorageError
 from flower_ppfl.records import open_store, schema
 from flower_ppfl.records.names import counted
+from flower_ppfl.records.schema import Tables
 from flower_ppfl.records.store import stream
 from flower_ppfl.records.times import SECOND
 
@@ -46,26 +55,28 @@ def audit_store(
         chain = chain or open_chain(create=False)
         address = parse_address(organisation) if organisation else own_account(folder).address
         # Anchoring may go on meanwhile. A root that is on the chain was stored before it was sent.
-        everything = chain.roots.anchors(address)
+        history = AnchorHistory(chain.roots.anchors(address))
         with store.reading() as connection:
-            return _audit(connection, address, everything, span)
+            return _audit(connection, address, history, history.tag_of(store.id), span)
 
 
-def _audit(connection: Connection, address: str, everything: list[Anchor], span: Span) -> Verdict:
+def _audit(
+    connection: Connection, address: str, history: AnchorHistory, tag: str, span: Span
+) -> Verdict:
     stored = stored_batches(connection)
-    roots = {anchor.root for anchor in everything}
+    roots = {anchor.root for anchor in history.anchors}
     unsent = {number for number, batch in stored.items() if batch.root not in roots}
-    tables = schema.anchored_tables(connection)
+    tables = schema.tables(connection)
     found = _found(connection, tables, stored, span)
     verdict = compare(
         address,
-        [anchor for anchor in everything if span.covers(anchor)],
+        [anchor for anchor in history.of(tag) if span.covers(anchor)],
         [batch for n, batch in found.items() if n not in unsent or batch.root in roots],
     )
     pending = [found[number] for number in unsent & found.keys()]
-    labels = sum(batch.labels for batch in pending)
-    overdue, newer = [sum(batch.count for batch in pending) - labels, labels], [0, 0]
-    for kind, table in enumerate(tables):
+    labels, voids = sum(one.labels for one in pending), sum(one.voids for one in pending)
+    overdue, newer = [sum(one.count for one in pending) - labels - voids, labels, voids], [0, 0, 0]
+    for kind, table in enumerate(tables.anchored):
         time = table.c.time
         loose = select(func.count()).where(table.c.batch.is_(None))
         if span != Span():
@@ -79,19 +90,18 @@ def _audit(connection: Connection, address: str, everything: list[Anchor], span:
             "checked. If they are genuine, run flower-ppfl anchor."
         )
     if any(newer):
-        labelled = f" with {counted(newer[1], 'later label')}" if newer[1] else ""
+        said = f" with {contents(0, *newer[1:])}" if any(newer[1:]) else ""
         verdict.notes.append(
-            f"Not checked: {counted(newer[0], 'newer record')}{labelled}, not anchored yet."
+            f"Not checked: {counted(newer[0], 'newer record')}{said}, not anchored yet."
         )
-    if schema.labels in tables and (astray := _astray(connection)):
-        verdict.findings.append(
-            f"{counted(astray, 'later label')} with another time than the record's"
-        )
+    if any(astray := [_astray(connection, tables, table) for table in tables.anchored[1:]]):
+        verdict.findings.append(f"{contents(0, *astray)} with another time than the record's")
+    report_other_stores(verdict, history.not_of(tag), span)
     return verdict
 
 
 def _found(
-    connection: Connection, tables: list[Table], stored: dict[int, Anchor], span: Span
+    connection: Connection, tables: Tables, stored: dict[int, Anchor], span: Span
 ) -> dict[int, Found]:
     batches = schema.batches.c
     covered = select(batches.id).where(
@@ -101,24 +111,24 @@ def _found(
     damaged = Leaf(b"", span.start, "", "", 0, "", 0, 0, 0, {}), b""
     with Forest[int]() as forest:
         collected = FoundBatches(forest)
-        for table in tables:
+        for table in tables.anchored:
             batch, time = table.c["batch", "time"]
             query = select(*leaf_columns(table), batch).where(batch.is_not(None))
             if span != Span():
                 query = query.where(batch.in_(covered) | (time >= span.start) & (time < span.end))
             for row in stream(connection, query):
                 try:
-                    collected.add(row[-1], *stored_leaf(row))
+                    leaf, data = stored_leaf(row)
                 except StorageError:
-                    collected.add(row[-1], *damaged)
+                    leaf, data = damaged
+                collected.add(row[-1], leaf, leaf.time, data)
         found = collected.finish()
     for number in found.keys() & stored.keys():
         found[number].time = stored[number].start * SECOND
     return found
 
 
-def _astray(connection: Connection) -> int:
-    """A label that is dated later than its record could pass for one of a period to come."""
-    labels = schema.labels
-    query = select(func.count()).join_from(labels, schema.records, schema.same_record(labels))
-    return connection.scalar(query.where(labels.c.time != schema.records.c.time)) or 0
+def _astray(connection: Connection, tables: Tables, table: FromClause) -> int:
+    """A label or void dated later than its record could pass for one of a period to come."""
+    query = select(func.count()).join_from(table, tables.records, tables.same_record(table))
+    return connection.scalar(query.where(table.c.time != tables.records.c.time)) or 0

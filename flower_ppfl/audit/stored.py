@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from sqlalchemy import Connection, Table, func, select
+from sqlalchemy import Connection, FromClause, func, select
 
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.errors import StorageError
-from flower_ppfl.records.schema import batches, is_current, labels, records
+from flower_ppfl.records.schema import batches, tables
 from flower_ppfl.records.store import stream
 
 
@@ -25,24 +25,26 @@ def stored_batches(connection: Connection) -> dict[int, Anchor]:
 
 
 def training_readings(connection: Connection, numbers: Collection[int]) -> dict[int, int]:
-    """Count the rows or windows behind the training records of these batches."""
-    table = records.c
-    query = select(table.batch, func.sum(table.block)).where(
-        table.batch.between(min(numbers), max(numbers)), table.test == 0
+    """Count the rows, or windows that do not overlap, behind these batches' training records."""
+    table, voided = tables(connection).records.c, tables(connection).voided
+    query = select(table.batch, func.sum(table.block * table.counted)).where(
+        table.batch.between(min(numbers), max(numbers)), table.test == 0, ~voided
     )
     sums = {batch: int(total) for batch, total in connection.execute(query.group_by(table.batch))}
     return {number: sums.get(number, 0) for number in numbers}
 
 
-def later_labels(connection: Connection, roots: Collection[bytes]) -> Counter[bytes]:
-    """Count the later labels under each of these roots."""
+def annotations(connection: Connection, roots: Collection[bytes]) -> list[Counter[bytes]]:
+    """Count the later labels, and then the voids, under each of these roots."""
     numbers = {n: one.root for n, one in stored_batches(connection).items() if one.root in roots}
-    rows = batch_rows(connection, labels, numbers) if is_current(connection) else ()
-    return Counter(numbers[batch] for (batch,) in rows)
+    return [
+        Counter(numbers[batch] for (batch,) in batch_rows(connection, table, numbers))
+        for table in tables(connection).anchored[1:]
+    ]
 
 
 def batch_rows(
-    connection: Connection, table: Table, numbers: Collection[int], *columns: Any
+    connection: Connection, table: FromClause, numbers: Collection[int], *columns: Any
 ) -> Iterator[Any]:
     """Yield these columns, and then its batch, of each of a table's rows in these batches."""
     query = select(*columns, table.c.batch).order_by(table.c.batch, table.c.time)

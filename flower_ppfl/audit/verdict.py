@@ -34,8 +34,9 @@ class Verdict:
     doubts: list[str] = field(default_factory=list)
     #: What lies outside this audit, and what else an auditor should know.
     notes: list[str] = field(default_factory=list)
-    #: The later labels that matched.
+    #: The later labels and the voids that matched.
     labels: int = 0
+    voids: int = 0
 
     @property
     def status(self) -> int:
@@ -51,8 +52,9 @@ class Found:
     time: int
     root: bytes = b""
     count: int = 0
-    #: How many of them are later labels, and how many readings stand behind training records.
+    #: How many of them are later labels and voids, and the readings behind training records.
     labels: int = 0
+    voids: int = 0
     readings: int = 0
     earliest: int = LATEST
     latest: int = EARLIEST
@@ -65,15 +67,18 @@ class FoundBatches:
         self._forest = forest
         self._found: dict[int, Found] = {}
 
-    def add(self, batch: int, leaf: Leaf, data: bytes) -> None:
+    def add(self, batch: int, like: Leaf, time: int, data: bytes) -> None:
+        """Take a leaf's time and bytes. ``like`` is it, or one with other values and times."""
         self._forest.add(batch, data)
-        found = self._found.get(batch) or self._found.setdefault(batch, Found(leaf.time))
-        found.labels += leaf.added is not None
-        found.readings += leaf.training_readings
-        if leaf.time < found.earliest:
-            found.earliest = leaf.time
-        if leaf.time > found.latest:
-            found.latest = leaf.time
+        found = self._found.get(batch) or self._found.setdefault(batch, Found(time))
+        if like.added is None:
+            found.readings += like.training_readings
+        else:
+            found.labels, found.voids = found.labels + (not like.void), found.voids + like.void
+        if time < found.earliest:
+            found.earliest = time
+        if time > found.latest:
+            found.latest = time
 
     def finish(self) -> dict[int, Found]:
         for batch, root in self._forest.roots().items():
@@ -114,8 +119,9 @@ def compare(organisation: str, anchors: list[Anchor], batches: Iterable[Found]) 
             strays.append(batch)
             continue
         del unmatched[anchor.root]
-        verdict.records += batch.count - batch.labels
+        verdict.records += batch.count - batch.labels - batch.voids
         verdict.labels += batch.labels
+        verdict.voids += batch.voids
         matched[anchor.root] = batch
         if (anchor.readings or 0) > batch.readings:
             verdict.findings.append(
@@ -153,19 +159,32 @@ def _additions(anchors: list[Anchor], matched: dict[bytes, Found]) -> list[str]:
     later = [a for a in anchors if first.setdefault(Span.of(a), a) is not a]
     if not later:
         return []
-    labels = sum(matched[anchor.root].labels for anchor in later if anchor.root in matched)
-    added = contents(sum(anchor.count for anchor in later) - labels, labels)
+    found = [matched[anchor.root] for anchor in later if anchor.root in matched]
+    labels, voids = sum(one.labels for one in found), sum(one.voids for one in found)
+    added = contents(sum(anchor.count for anchor in later) - labels - voids, labels, voids)
     return [
         f"Anchored as additions to earlier periods: {added}, most recently at "
         f"{format_time(later[-1].time * SECOND)} for {Span.of(later[-1])}."
     ]
 
 
-def contents(records: int, labels: int) -> str:
-    """Name a number of records and of later labels."""
-    if not labels:
-        return counted(records, "record")
-    return f"{counted(records, 'record')} and " * bool(records) + counted(labels, "later label")
+def report_other_stores(verdict: Verdict, others: list[Anchor], demanded: Span) -> None:
+    """Say what the organisation anchored from stores that this audit did not see."""
+    if not others:
+        return
+    readings = sum(one.count if one.readings is None else one.readings for one in others)
+    verdict.notes.append(
+        f"Not checked: {counted(len(others), 'anchor')} of other stores, for {extent(others)}, "
+        f"which claim {counted(readings, 'training reading')}. Ask for those too."
+    )
+    if demanded != Span() and (lacking := sum(map(demanded.covers, others))):
+        verdict.doubts.append(f"Other stores have {counted(lacking, 'anchor')} of the range.")
+
+
+def contents(records: int, labels: int, voids: int) -> str:
+    """Name a number of records, of later labels and of voids."""
+    counts = (records, "record"), (labels, "later label"), (voids, "void")
+    return " and ".join(counted(*count) for count in counts if count[0]) or "0 records"
 
 
 def origin(chain: Chain, organisation: str) -> dict[str, str]:

@@ -25,6 +25,7 @@ _COMMANDS = {
     "prune": ("all", "remove the keys, models and checkpoints of old, finished trainings"),
     "ingest": ("records", "store a file of sensor readings, noised on the way in"),
     "label": ("records", "label the stored records of a time range, without changing them"),
+    "void": ("records", "take back records that were stored by mistake, on the record"),
     "records": ("records", "show what a node has stored, by device and label"),
     "budget": ("noise", "show the privacy that a node has spent, or start its ledger"),
     "chain": ("chain", "deploy and administer the contracts"),

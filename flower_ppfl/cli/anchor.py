@@ -9,7 +9,7 @@ from flower_ppfl.audit import anchor
 from flower_ppfl.audit.anchoring import HOUR, own_account
 from flower_ppfl.audit.batches import half_written
 from flower_ppfl.audit.periods import Span
-from flower_ppfl.audit.stored import later_labels
+from flower_ppfl.audit.stored import annotations
 from flower_ppfl.audit.verdict import contents
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.errors import ChainError
@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--period", type=_seconds, default=HOUR, help="like 90s, 15m, 1h or 1d (default: 1h)")
     add("--watch", action="store_true", help="keep running, and anchor each period when it ends")
-    add("--new-store", action="store_true", help="go on after the node's earlier store was lost")
+    add("--new-store", action="store_true", help="begin a further store of this node")
     add("--many-roots", action="store_true", help="send over 1,000 roots to a shared chain")
 
 
@@ -68,11 +68,13 @@ def _anchor(args: argparse.Namespace) -> bool:
     if not added:
         return False
     with open_store(args.node, args.db) as store, store.reading() as connection:
-        labels = later_labels(connection, {one.root for one in added})
+        labels, voids = annotations(connection, {one.root for one in added})
     for one in added if len(added) <= _MOST_LISTED else ():
-        held = contents(one.count - labels[one.root], labels[one.root])
+        later = labels[one.root], voids[one.root]
+        held = contents(one.count - sum(later), *later)
         print(f"{Span.of(one)}  0x{one.root.hex()}  {held}")
-    records = contents(sum(one.count for one in added) - labels.total(), labels.total())
+    later = labels.total(), voids.total()
+    records = contents(sum(one.count for one in added) - sum(later), *later)
     address = own_account(args.node).address
     print(f"Anchored {records} under {counted(len(added), 'root')}, as {address}.", flush=True)
     return True

@@ -39,8 +39,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _show(verdict: Verdict) -> None:
     if verdict.status == 0:
+        held = contents(verdict.records, verdict.labels, verdict.voids)
         print(
-            f"Intact: {contents(verdict.records, verdict.labels)} of {verdict.span}, "
+            f"Intact: {held} of {verdict.span}, "
             f"as {verdict.organisation} had anchored them by "
             f"{format_time(verdict.anchored_by * SECOND)} ({counted(verdict.anchors, 'root')})."
         )

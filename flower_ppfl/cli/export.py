@@ -18,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("file", type=Path, metavar="FILE", help="FILE.csv, or FILE.json with --prove")
     add_range_options(parser)
     add("--prove", type=_record, metavar="TIME|ID", help="write this one record, with its proof")
+    add("--machine", metavar="NAME", help="the machine of the record to prove")
     add("--device", metavar="NAME", help="the device of the record to prove")
     add_store_options(parser)
     add_chain_option(parser)
@@ -27,15 +28,24 @@ def run(args: argparse.Namespace) -> int:
     proving = args.prove is not None
     if proving != (args.file.suffix.lower() == ".json"):
         raise ConfigError("Write records to FILE.csv, or one record to FILE.json with --prove.")
-    if (args.start or args.end) if proving else args.device:
-        raise ConfigError("--device goes with --prove, and --from and --until go without it.")
+    if (args.start or args.end) if proving else (args.device or args.machine):
+        raise ConfigError("--machine and --device go with --prove; --from and --until without it.")
     chain = args.chain and open_chain(args.chain)
     if proving:
-        prove(args.node, args.file, args.prove, args.db, device=args.device, chain=chain)
+        prove(
+            args.node,
+            args.file,
+            args.prove,
+            args.db,
+            machine=args.machine,
+            device=args.device,
+            chain=chain,
+        )
         print(f"Wrote one record and its proof to {args.file}.")
         return 0
     result = export(args.node, args.file, args.db, start=args.start, end=args.end, chain=chain)
-    print(f"Wrote {contents(result.records, result.labels)} to {args.file}: all of {result.span}.")
+    held = contents(result.records, result.labels, result.voids)
+    print(f"Wrote {held} to {args.file}: all of {result.span}.")
     if result.test_records:
         print(
             f"It includes {counted(result.test_records, 'raw test record')}, without noise. "

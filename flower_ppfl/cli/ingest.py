@@ -2,7 +2,9 @@
 
 import argparse
 import sys
+from io import BufferedIOBase
 from pathlib import Path
+from typing import cast
 
 from flower_ppfl.cli.record_options import (
     add_read_options,
@@ -10,7 +12,7 @@ from flower_ppfl.cli.record_options import (
     progress_bar,
     read_options,
 )
-from flower_ppfl.errors import ConfigError
+from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.records import Collector, Description, Summary, load_factory
 from flower_ppfl.records.names import counted
 
@@ -22,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="FILE",
-        help="CSV or JSON Lines (also as .gz), xlsx, Parquet, or a test rig's files",
+        help="CSV or JSON Lines (also as .gz), xlsx, Parquet, a test rig's file, or - for stdin",
     )
     add("--device", metavar="NAME", help="who measured them (default: all the config's devices)")
     add_store_options(parser)
@@ -43,24 +45,54 @@ def run(args: argparse.Namespace) -> int:
     with Collector(args.node, factory, args.db, dry_run=args.dry_run) as collector:
         noise = None if args.test else collector.factory.device_noise
         protection = f"noised at epsilon {noise.epsilon:g}" if noise else "without noise"
+        total = Summary()
         for path in args.files:
             described: list[Description] = []
-            with progress_bar(path.name) as progress:
-                summary = collector.ingest(
-                    path,
-                    args.device,
-                    test=args.test,
-                    options=read_options(args),
-                    progress=progress,
-                    describe=described.append,
-                )
+            if path == Path("-"):
+                summary = _follow(collector, args, described)
+            else:
+                with progress_bar(path.name) as progress:
+                    summary = collector.ingest(
+                        path,
+                        args.device,
+                        test=args.test,
+                        options=read_options(args),
+                        progress=progress,
+                        describe=described.append,
+                    )
             print(f"{path}: {_outcome(summary, protection, args.dry_run)}.", flush=True)
-            _show(described[0], args.dry_run)
-    if remark := summary.held_back_remark():
+            for description in described:
+                _show(description, args.dry_run)
+            if noise and summary.duplicates and not described[0].machines:
+                print(
+                    "  Noised records cannot be compared. Another machine's log needs --machine.",
+                    file=sys.stderr,
+                )
+            total.add(summary)
+    if not total.took_any:
+        raise DataError(f"Nothing was stored. {total.held_back_remark()}")
+    if remark := total.held_back_remark():
         print(remark)
     if args.dry_run:
         print("This was a dry run. Nothing was stored or charged.")
     return 0
+
+
+def _follow(
+    collector: Collector, args: argparse.Namespace, described: list[Description]
+) -> Summary:
+    """A stream may never end, so say how it is read as soon as it has begun."""
+
+    def begun(description: Description) -> None:
+        described.append(description)
+        if not args.dry_run:
+            print("Storing rows as they come. The first ones:", file=sys.stderr)
+            _show(description, dry_run=False)
+
+    stream = cast(BufferedIOBase, sys.stdin.buffer)
+    return collector.follow(
+        stream, args.device, test=args.test, options=read_options(args), describe=begun
+    )
 
 
 def _outcome(summary: Summary, protection: str, dry_run: bool) -> str:

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from datetime import datetime, tzinfo
+from pathlib import Path
 from typing import Any, get_args
 
 from flower_ppfl.cli.options import add_node_option
-from flower_ppfl.records import ReadOptions
+from flower_ppfl.errors import ConfigError
+from flower_ppfl.records import ReadOptions, load_factory
 from flower_ppfl.records.reading.options import (
     DECIMAL_MARKS,
     DateOrder,
@@ -30,6 +32,33 @@ def add_store_options(parser: argparse.ArgumentParser) -> None:
         help="mysql://, postgresql:// or sqlite:/// URL (default: the factory config's "
         "database, or else an SQLite file in the node's folder)",
     )
+
+
+def add_choice_options(parser: argparse.ArgumentParser, verb: str) -> None:
+    """Add the options that `choice` collects, which choose a machine's records by time."""
+    add = parser.add_argument
+    for flag, name, text in (("--from", "start", "at or after"), ("--until", "end", "before")):
+        add(flag, dest=name, type=iso_time, required=True, metavar="TIME", help=f"records {text}")
+    add("--timezone", help="of times without an offset (default: the config's, or the logs')")
+    add("--machine", metavar="NAME", help="whose records, if the store has several machines")
+    add("--device", metavar="NAME", help="whose records, if the config does not list the devices")
+    add("--dry-run", action="store_true", help=f"count the records, and {verb} none")
+    add_store_options(parser)
+    add("--config", type=Path, metavar="FILE", help="(default: factory.toml in the node's folder)")
+
+
+def choice(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the keywords that `add_label` and `void_records` share."""
+    try:
+        zone = time_zone(args.timezone) if args.timezone else None
+    except ValueError as error:
+        raise ConfigError(f"--timezone: {error}.") from None
+    return {
+        "start": args.start.replace(tzinfo=args.start.tzinfo or zone),
+        "end": args.end.replace(tzinfo=args.end.tzinfo or zone),
+        "factory": args.config and load_factory(args.config),
+        **{name: getattr(args, name) for name in ("db", "machine", "device", "dry_run")},
+    }
 
 
 def add_range_options(parser: argparse.ArgumentParser) -> None:
@@ -63,10 +92,14 @@ def add_read_options(parser: argparse.ArgumentParser, *, storing: bool = True) -
             action=argparse.BooleanOptionalAction,
             help="nothing is writing the file, so its last line is whole without a line end",
         )
+    add("--machine", metavar="NAME", help="whose readings; with --machine-column, the one to read")
+    add("--machine-column", metavar="NAME", help="the column that names each row's machine")
     add("--ignore", type=_list, metavar="A,B", help="columns to leave out")
     add("--label-column", metavar="NAME")
     add("--tag-column", metavar="NAME", help="the column that names each row's signal")
     add("--device-column", metavar="NAME", help="the column that names each row's device")
+    add("--quality-column", metavar="NAME", help="the column that flags bad readings")
+    add("--good", type=_list, metavar="A,B", help="the quality flags that mean good")
     add("--time-column", metavar="NAME", help="or DATE,CLOCK for two columns")
     add("--time-format", metavar="FORMAT", help="for strptime, like '%%d/%%m/%%Y %%H:%%M'")
     add("--time-unit", choices=get_args(TimeUnit), help="of times that are numbers")

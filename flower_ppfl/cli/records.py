@@ -17,12 +17,13 @@ from flower_ppfl.records.factory import load_factory
 from flower_ppfl.records.overview import Group, overview
 from flower_ppfl.records.times import format_time, microseconds
 
-_HEADER = "device", "label", "set", "records", "first", "last", "noised", "anchored"
+_HEADER = "machine", "device", "label", "set", "records", "first", "last", "noised", "anchored"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print a JSON list, for a script")
+    add("--machine", metavar="NAME", help="the only machine to show")
     add_store_options(parser)
     add_chain_option(parser)
     add("--config", type=Path, metavar="FILE", help="(default: factory.toml in the node's folder)")
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     with open_store(args.node, args.db, factory=factory) as store, store.reading() as connection:
         has_roots = connection.scalar(select(schema.batches.c.id).limit(1)) is not None
     roots = _roots_on_chain(args) if has_roots else set()
-    groups = overview(args.node, args.db, factory=factory, roots=roots)
+    groups = overview(args.node, args.db, machine=args.machine, factory=factory, roots=roots)
     # Without the chain, it is known only which records cannot be anchored.
     unknown = {group for group in groups if roots is None and group.anchored}
     if args.json:
@@ -42,7 +43,12 @@ def run(args: argparse.Namespace) -> int:
     elif not groups:
         print("The store holds no records.")
     else:
-        rows = [_HEADER, *(_row(group, known=group not in unknown) for group in groups)]
+        rows: list[tuple[str, ...]] = [
+            _HEADER,
+            *(_row(group, known=group not in unknown) for group in groups),
+        ]
+        if not any(group.machine for group in groups):
+            rows = [row[1:] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             print("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -65,9 +71,10 @@ def _row(group: Group, *, known: bool) -> tuple[str, ...]:
     means = f", means of {group.readings:,}" if group.readings > group.records else ""
     anchored = {0: "no", group.records: "yes"}.get(group.anchored, f"{group.anchored:,} of them")
     return (
+        group.machine or "(unnamed)",
         group.device,
         group.label or "(none)",
-        "test" if group.test else "training",
+        "voided" if group.voided else "test" if group.test else "training",
         f"{group.records:,}{means}",
         _time(group.first),
         _time(group.last),

@@ -140,8 +140,12 @@ class Detector:
 
 def read_through(detector: Detector, path: Path, options: ReadOptions) -> Iterator[list[Alarm]]:
     """Feed a whole file to a detector, and yield the alarms of each chunk."""
+    machines = set()
     for readings in read_file(path, options):
         with naming(path):
+            machines.add(readings.machine)
+            if len(machines) > 1:
+                raise DataError("there are several machines. Choose one with --machine.")
             alarms = detector.feed(readings)
         yield alarms
     yield detector.finish()

@@ -14,9 +14,9 @@ from flower_ppfl.detection.alarms import Alarm, AlarmOptions, Problem, places
 from flower_ppfl.detection.lasting import Lasting
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.records import Factory, Inputs, Readings
-from flower_ppfl.records.factory import Device
+from flower_ppfl.records.factory import DeviceSettings
 from flower_ppfl.records.names import folded, listed
-from flower_ppfl.records.steps import Filling
+from flower_ppfl.records.steps import Filling, Grid
 
 #: An alarm, after the position of the row that settled it.
 Placed = tuple[int, Alarm]
@@ -78,7 +78,8 @@ class SensorChecks:
         incomplete, end = np.zeros(len(readings), bool), 0
         for device in self._devices:
             first, end = end, end + len(device.signals)
-            if not device.measured(readings) or any(isinstance(s, Filling) for s in device.steps):
+            gaps_are_usual = any(isinstance(step, Filling | Grid) for step in device.steps)
+            if gaps_are_usual or not device.measured(readings):
                 continue
             missing = ~np.isfinite(readings.select(device.signals).values)
             alarms += self._lasting(Problem.MISSING, self._missing, missing, readings, first)
@@ -182,7 +183,7 @@ class SensorChecks:
                     yield int(rows.positions[row]), alarm
 
 
-def _ranges(device: Device) -> Iterator[tuple[float, float]]:
+def _ranges(device: DeviceSettings) -> Iterator[tuple[float, float]]:
     for column, name in enumerate(device.outputs):
         checked = device.bounds and name.rpartition(".")[2] not in _SHAPES
         yield device.bounds[column] if checked else (-np.inf, np.inf)

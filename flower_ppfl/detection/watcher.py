@@ -1,17 +1,13 @@
 """Follow a growing file, or the files of a folder, with a detector for each machine."""
 
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from os import stat_result
-from os.path import commonprefix
 from pathlib import Path
 from stat import S_ISREG
-
-import numpy as np
 
 from flower_ppfl.detection.alarms import Alarm, Problem
 from flower_ppfl.detection.detector import Detector
@@ -29,7 +25,6 @@ class Machine:
 
     detector: Detector
     path: Path
-    last_time: np.datetime64 | None = None
 
 
 @dataclass
@@ -37,16 +32,16 @@ class _File:
     reader: GrowingFile
     inode: int = 0
     stamp: tuple[int, int] | None = None
-    starts: int = 0
     last_error: str = ""
-    machine: Machine | None = None
+    #: By name, the machines that it has given readings of, and at which of its starts.
+    machines: dict[str, tuple[Machine, int]] = field(default_factory=dict)
 
 
 class Watcher:
     """Reads what is new each time it is polled.
 
-    Each file has a detector of its own, so that two machines never mix. A file that continues
-    another, as a rotated log does, takes over that one's detector and so its alarms.
+    A machine that the options or a column name has one detector, through all its files. Otherwise
+    each file has its own, so that two machines never mix.
 
     Parameters
     ----------
@@ -75,6 +70,7 @@ class Watcher:
         self.skipped = 0
         self._files: dict[Path, _File] = {}
         self.machines: list[Machine] = []
+        self._named: dict[str, Machine] = {}
         self._heard, self._heard_at, self._silent = time.monotonic(), _now(), False
         self._records = 0
 
@@ -129,8 +125,8 @@ class Watcher:
                 continue
             new = file.reader.path = paths[file.inode]
             moved[new] = file
-            if file.machine and file.machine.path == old:
-                file.machine.path = new
+            for machine, _ in file.machines.values():
+                machine.path = new if machine.path == old else machine.path
         self._files = staying | moved
 
     def _read(self, path: Path, file: _File) -> Iterator[tuple[Machine, list[Alarm]]]:
@@ -149,46 +145,23 @@ class Watcher:
                 file.last_error = str(error)
                 self.errors = [*self.errors, error][:_ERRORS_KEPT]
                 self.skipped += 1
-                if file.machine and file.machine.path == path:
-                    file.machine.detector.restart_windows()
+                for machine, _ in file.machines.values():
+                    if machine.path == path:
+                        machine.detector.restart_windows()
 
     def _machine(self, path: Path, file: _File, readings: Readings) -> Machine:
-        machine = file.machine
-        if file.starts != file.reader.starts:
-            file.starts, machine = file.reader.starts, self._continued(path, readings)
-            if machine:
-                machine.path = path
-                machine.detector.restart_windows()
-        # A file that grows after another took its detector was not continued by that one.
-        if machine is None or machine.path != path:
+        name = readings.machine.casefold()
+        machine, starts = file.machines.get(name) or (self._named.get(name), 0)
+        if machine is None:
             machine = Machine(self._new_detector(), path)
             self.machines.append(machine)
-        file.machine = machine
-        machine.last_time = None if readings.times is None else readings.times[-1]
+        elif starts != file.reader.starts or machine.path != path:
+            machine.path = path
+            machine.detector.restart_windows()
+        if name:
+            self._named[name] = machine
+        file.machines[name] = machine, file.reader.starts
         return machine
-
-    def _continued(self, path: Path, readings: Readings) -> Machine | None:
-        """Find the machine whose file has a name like this one's, and ended before it begins."""
-        earlier = [
-            machine
-            for machine in reversed(self.machines)
-            if _series(machine.path) == _series(path)
-            and (
-                machine.last_time is None
-                or readings.times is None
-                or machine.last_time < readings.times[0]
-            )
-        ]
-
-        def likeness(machine: Machine) -> int:
-            return len(commonprefix([machine.path.name, path.name]))  # noqa: RUF071 (not paths)
-
-        return max(earlier, key=likeness, default=None)
-
-
-def _series(path: Path) -> str:
-    """Return a file's name without its dates and numbers."""
-    return re.sub(r"[\W\d_]+", "", path.name)
 
 
 def _now() -> str:

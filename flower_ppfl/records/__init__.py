@@ -5,11 +5,11 @@
 """
 
 from flower_ppfl.records.collector import Collector
-from flower_ppfl.records.dataset import Dataset, load_dataset
+from flower_ppfl.records.dataset import Dataset, load_dataset, stored_inputs
 from flower_ppfl.records.factory import Factory, load_factory, parse_factory
 from flower_ppfl.records.features import FEATURES, window_features
 from flower_ppfl.records.inputs import Inputs, model_inputs
-from flower_ppfl.records.labels import Labelled, add_label
+from flower_ppfl.records.labels import Labelled, Voided, add_label, void_records
 from flower_ppfl.records.overview import Group, overview
 from flower_ppfl.records.reading.description import Description
 from flower_ppfl.records.reading.files import read_file, read_whole
@@ -32,6 +32,7 @@ __all__ = [
     "Record",
     "Store",
     "Summary",
+    "Voided",
     "add_label",
     "load_dataset",
     "load_factory",
@@ -41,5 +42,7 @@ __all__ = [
     "parse_factory",
     "read_file",
     "read_whole",
+    "stored_inputs",
+    "void_records",
     "window_features",
 ]

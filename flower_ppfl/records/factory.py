@@ -17,15 +17,21 @@ from flower_ppfl.errors import ConfigError
 from flower_ppfl.records.names import folded, repeated
 from flower_ppfl.records.reading.options import ReadingSettings, ReadOptions
 from flower_ppfl.records.readings import MAX_SIGNALS, Readings
-from flower_ppfl.records.settings import Count, Name, Number, Positive, Settings
-from flower_ppfl.records.steps import Step, describe_steps, holds_across_records, output_names
+from flower_ppfl.records.settings import ConfigTable, Count, Name, Number, Positive
+from flower_ppfl.records.steps import (
+    FillMissing,
+    Step,
+    describe_steps,
+    holds_across_records,
+    output_names,
+)
 
 FACTORY_FILE = "factory.toml"
 _MAX_FILE = 2**22
 _Delta = Annotated[Positive, Field(lt=1)]
 
 
-class Device(Settings):
+class DeviceSettings(ConfigTable):
     """A device, which measures its part of every record."""
 
     name: Name
@@ -44,6 +50,19 @@ class Device(Settings):
         """The low and high bound of each output, or nothing if the config gives none."""
         given = {folded(name): pair for name, pair in self.named_bounds.items()}
         return tuple(given[self._bounds_key(name, given)] for name in self.outputs if given)
+
+    @cached_property
+    def stored_steps(self) -> str:
+        """The steps that its records remember. Filling gaps changes no record that had none."""
+        return describe_steps([s for s in self.steps if not isinstance(s, FillMissing)], None)
+
+    def other_steps(self, steps: str, sample_rate: float) -> str:
+        """Say how records with these `stored_steps` differ from today's, or return ``""``."""
+        if steps != self.stored_steps:
+            return f"with the steps '{steps}', and the config has '{self.stored_steps}'"
+        if "window" in steps and sample_rate and self.sample_rate not in (None, sample_rate):
+            return f"at {sample_rate:g} Hz, and the config has {self.sample_rate:g} Hz"
+        return ""
 
     def measured(self, readings: Readings) -> bool:
         """Tell whether these are its readings. Without a device column, all are."""
@@ -67,23 +86,23 @@ class Device(Settings):
         return self
 
 
-class LabelSettings(Settings):
+class LabelSettings(ConfigTable):
     classes: tuple[Name, ...] = ()
     public: StrictBool = False
 
 
-class DeviceNoiseSettings(Settings):
+class DeviceNoiseSettings(ConfigTable):
     epsilon: Positive
     delta: _Delta = 1e-5
     composition: Literal["exact", "even"] = "exact"
     block: Annotated[Count, Field(le=100_000)] = 1
 
 
-class HoldoutSettings(Settings):
+class HoldoutSettings(ConfigTable):
     unprotected: StrictBool = False
 
 
-class TrainingSettings(Settings):
+class TrainingSettings(ConfigTable):
     epochs: Count = 2
     batch_size: Count = 32
     learning_rate: Positive = 0.05
@@ -91,7 +110,7 @@ class TrainingSettings(Settings):
     server_sets_rate: StrictBool = False
 
 
-class DpSgdSettings(Settings):
+class DpSgdSettings(ConfigTable):
     epsilon: Positive
     delta: _Delta = 1e-5
     rounds: Count
@@ -100,12 +119,12 @@ class DpSgdSettings(Settings):
     public_size: Count | None = None
 
 
-class Factory(Settings):
+class Factory(ConfigTable):
     """A factory's config. `load_factory` reads one from a file, `parse_factory` from a dict."""
 
     version: Literal[1] = 1
     database: str | None = Field(default=None, repr=False)
-    devices: tuple[Device, ...] = ()
+    devices: tuple[DeviceSettings, ...] = ()
     reading: ReadingSettings = ReadingSettings()
     labels: LabelSettings = LabelSettings()
     device_noise: DeviceNoiseSettings | None = None
@@ -171,9 +190,11 @@ class Factory(Settings):
         if given.time_format or given.time_unit:
             held.pop("time_format", None)
             held.pop("time_unit", None)
-        return replace(given, **held, from_config=given.from_config.union(held))
+        return replace(
+            given, **held, from_config=given.from_config.union(held), classes=self.classes
+        )
 
-    def device(self, name: str) -> Device:
+    def device(self, name: str) -> DeviceSettings:
         """Return the device of this name."""
         for device in self.devices:
             if folded(device.name) == folded(name):

@@ -1,8 +1,9 @@
 """Fresh readings as a model's inputs. Nothing is noised or stored."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,10 +28,14 @@ class Inputs:
     labels: NDArray[np.object_]
     #: As the steps left them.
     values: NDArray[np.float64]
+    #: ``""`` is the unnamed one.
+    machine: str = ""
+    #: Some have device noise, as only stored records can.
+    noised: bool = False
 
 
 class InputSteps:
-    """Runs every device's steps over one stream of readings, and joins the parts."""
+    """Runs every device's steps over one machine's readings, and joins the parts."""
 
     def __init__(self, factory: Factory, *, drop_missing: bool = False) -> None:
         if not factory.devices:
@@ -68,7 +73,7 @@ class InputSteps:
         if len(parts[0]):
             values, first = np.hstack([part.values for part in parts]), parts[0]
             x = self._factory.scale(values)
-            yield Inputs(x, first.times, first.positions, first.labels, values)
+            yield Inputs(x, first.times, first.positions, first.labels, values, first.machine)
 
 
 def _keys(part: Readings) -> NDArray[np.int64]:
@@ -88,12 +93,16 @@ def fresh_options(factory: Factory, options: ReadOptions | None = None) -> ReadO
 def model_inputs(
     factory: Factory, source: Source, options: ReadOptions | None = None
 ) -> Iterator[Inputs]:
-    """Run every device's steps over a file or a table, as ingesting would, and join the parts."""
+    """Run every device's steps over a file or a table, as ingesting would, and join the parts.
+
+    Each chunk is one machine's.
+    """
     options = fresh_options(factory, options)
-    steps = InputSteps(factory, drop_missing=bool(options.drop_missing))
+    new_steps = partial(InputSteps, factory, drop_missing=bool(options.drop_missing))
+    steps: defaultdict[str, InputSteps] = defaultdict(new_steps)
     description = Description()
     with naming(source):
         for readings in chunks(source, options, description=description):
-            yield from steps.feed(readings)
+            yield from steps[readings.machine].feed(readings)
         description.require_any([device.name for device in factory.devices])
     description.warn()

@@ -12,18 +12,18 @@ from sqlalchemy import Connection, func, select
 
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.records import schema
-from flower_ppfl.records.factory import Device, Factory
+from flower_ppfl.records.factory import DeviceSettings, Factory
 from flower_ppfl.records.steps import Step, Window
 from flower_ppfl.records.times import SECOND
 
 
-def overlap(device: Device) -> int:
+def overlap(device: DeviceSettings) -> int:
     """Return the most windows that the device's steps put one reading in."""
     window = _window(device)
     return math.ceil(window.size / (window.hop or window.size)) if window else 1
 
 
-def steps_without_overlap(device: Device) -> Sequence[Step]:
+def steps_without_overlap(device: DeviceSettings) -> Sequence[Step]:
     """Keep every nth window. A multiple of the hop leaves it in step with other devices."""
     return [
         step.model_copy(update={"hop": step.hop * overlap(device)})
@@ -33,7 +33,7 @@ def steps_without_overlap(device: Device) -> Sequence[Step]:
     ]
 
 
-def record_overlap(connection: Connection, device: Device, *, raw: bool) -> None:
+def record_overlap(connection: Connection, device: DeviceSettings, *, raw: bool) -> None:
     """Call this before storing a device's records, since its config may change afterwards."""
     table, now = schema.overlaps, overlap(device) if raw else 1
     own = table.c.device == device.name
@@ -45,12 +45,18 @@ def record_overlap(connection: Connection, device: Device, *, raw: bool) -> None
         connection.execute(table.update().where(own).values(raw=now))
 
 
-def thinning(connection: Connection, factory: Factory) -> int:
+def stored_overlap(connection: Connection, factory: Factory) -> int:
     """Return n, such that every nth training record shares no reading with the others taken."""
     stride = 1
     for device in factory.devices:
         inherited, raw = _stored(connection, device)
         stride = max(stride, inherited, 1 if factory.device_noise else raw)
+    return stride
+
+
+def thinning(connection: Connection, factory: Factory) -> int:
+    """Return `stored_overlap` for DP-SGD, which cannot thin out the members of a block."""
+    stride = stored_overlap(connection, factory)
     if stride > 1 and factory.device_noise and _largest_block(connection) > 1:
         raise ConfigError(
             "This store holds block means of windows that overlap, and DP-SGD's epsilon would not "
@@ -69,16 +75,16 @@ def tell_ledger(connection: Connection, folder: Path, factory: Factory, store_id
         Ledger(folder).record_overlap(f"store {store_id}", windows=windows, block=block)
 
 
-def _stored(connection: Connection, device: Device) -> tuple[int, int]:
+def _stored(connection: Connection, device: DeviceSettings) -> tuple[int, int]:
     """Return the overlap of the windows from version 1, and of later raw ones."""
-    table = schema.overlaps.c
+    table = schema.tables(connection).overlaps.c
     query = select(table.inherited, table.raw).where(table.device == device.name)
-    if schema.is_current(connection) and (row := connection.execute(query).first()):
+    if row := connection.execute(query).first():
         return row.inherited, row.raw
     return _inherited(connection, device), 1
 
 
-def _inherited(connection: Connection, device: Device) -> int:
+def _inherited(connection: Connection, device: DeviceSettings) -> int:
     """Version 1 kept each window's hop, and only the config has its size."""
     records, members = schema.records.c, schema.members.c
     training = select(records.id).where(records.device == device.name, records.test == 0)
@@ -103,5 +109,5 @@ def _largest_block(connection: Connection) -> int:
     return int(connection.scalar(select(func.max(schema.records.c.block))) or 1)
 
 
-def _window(device: Device) -> Window | None:
+def _window(device: DeviceSettings) -> Window | None:
     return next((step for step in device.steps if isinstance(step, Window)), None)

@@ -2,20 +2,32 @@
 
 import copy
 from collections.abc import Sequence
-from datetime import tzinfo
+from datetime import datetime, tzinfo
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from pydantic import TypeAdapter
 
 from flower_ppfl.errors import DataError
 from flower_ppfl.records.names import checked_name, folded, repeated
 from flower_ppfl.records.times import EARLIEST, LATEST, format_time, microseconds
 
 MAX_SIGNALS = 4096
-_PER_ROW = ("values", "times", "labels", "positions", "lines", "ends", "doubt")
+_PER_ROW = (
+    "values",
+    "times",
+    "labels",
+    "positions",
+    "lines",
+    "ends",
+    "middles",
+    "counted",
+    "doubt",
+)
 #: A row's line has ended; it has not; it has not, and its last cell is shorter than others above.
 WHOLE, UNENDED, SHORT = range(3)
+_NUMBERS = TypeAdapter(Any, config={"ser_json_inf_nan": "constants"}).serializer
 
 
 class Readings:
@@ -37,6 +49,8 @@ class Readings:
         Rows per second, if known.
     first
         The position of the first row in its source.
+    machine
+        Which of several machines they are from. ``""`` is the unnamed one.
     """
 
     def __init__(
@@ -48,6 +62,7 @@ class Readings:
         source: str = "",
         sample_rate: float | None = None,
         first: int = 0,
+        machine: str = "",
     ) -> None:
         self.signals = _signal_names(signals)
         self.values = _table(values, len(self.signals))
@@ -56,6 +71,7 @@ class Readings:
         #: The label describes the whole source, whose name may therefore give it away.
         self.labelled_whole = isinstance(labels, str)
         self.source = checked_name(source, "source") if source else ""
+        self.machine = checked_name(machine, "machine name") if machine else ""
         if sample_rate is not None and not 0 < sample_rate < np.inf:
             raise DataError(f"The sample rate must be above 0 and finite, not {sample_rate}.")
         self.sample_rate = sample_rate
@@ -64,8 +80,14 @@ class Readings:
         self.lines: NDArray[np.int64] | None = None
         #: For windows, the key of the last reading before the next window is due.
         self.ends: NDArray[np.int64] | None = None
+        #: For windows, the key of the middle reading.
+        self.middles: NDArray[np.int64] | None = None
+        #: For windows, 1 for one in each window's length, however far they overlap.
+        self.counted: NDArray[np.int8] | None = None
         #: The zone in which a file's clock times were read, unless they had offsets or were counts.
         self.zone: tzinfo | None = None
+        #: Some times came with an offset from UTC, so their source works in a local time.
+        self.offsets = times is not None and _has_offsets(times)
         #: The device that a file's device column names for these rows.
         self.device: str | None = None
         #: For each row, whether it may be half written: `WHOLE`, `UNENDED` or `SHORT`.
@@ -126,6 +148,10 @@ class Readings:
             raise DataError("Readings without times need a source, so that a repeat is recognised.")
         return self.source, self.positions
 
+    def zone_name(self, otherwise: tzinfo | None) -> str:
+        """Name the zone that the source's clock shows."""
+        return "offsets from UTC" if self.offsets else str(self.zone or otherwise or "UTC")
+
     def place(self, row: int) -> str:
         """Say where a row came from, for a message."""
         if self.lines is not None:
@@ -133,6 +159,18 @@ class Readings:
         if self.times is not None:
             return f"the reading of {format_time(int(self.times.view(np.int64)[row]))}"
         return f"position {self.positions[row]}"
+
+
+def written(numbers: Sequence[float]) -> str:
+    """Join floats by commas. They read back to the same bits, as with the far slower `repr`."""
+    return _NUMBERS.to_json(numbers)[1:-1].decode()
+
+
+def _has_offsets(times: Any) -> bool:
+    given = np.asarray(times)
+    return given.dtype.kind == "O" and any(
+        isinstance(moment, datetime) and moment.utcoffset() for moment in given.flat
+    )
 
 
 def _signal_names(signals: Sequence[str]) -> tuple[str, ...]:

@@ -1,26 +1,32 @@
-"""Joins a factory's config and store to the device mechanism and the node's ledger."""
+"""Device noise on the way into the store: blocks, the mechanism and the node's ledger."""
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from sqlalchemy import func, select
 
 from flower_ppfl.noise import DeviceNoise, Ledger
 from flower_ppfl.noise.release import Device
+from flower_ppfl.records import schema
 from flower_ppfl.records.factory import DeviceNoiseSettings, Factory, node_factory
-from flower_ppfl.records.overlap import tell_ledger
-from flower_ppfl.records.rows import Rows
+from flower_ppfl.records.feed import Rows
+from flower_ppfl.records.noised_once import NoisedFile, require_not_noised
+from flower_ppfl.records.overlap import record_overlap, tell_ledger
+from flower_ppfl.records.readings import Readings
 from flower_ppfl.records.store import NoStoreError, open_store
+from flower_ppfl.records.writer import Writer
 
 
 class Releaser:
-    """Noises rows that the store has never seen. The ledger is charged before the first.
+    """Noises rows that the store has never seen, and holds those that fill no block yet.
 
-    In a ``dry_run`` nothing is charged or drawn, and every released value is 0.
+    The ledger is charged before the first. In a ``dry_run`` nothing is charged or drawn, and
+    every released value is 0.
     """
 
     def __init__(
@@ -41,7 +47,7 @@ class Releaser:
             classes=factory.classes,
             public_labels=factory.public_labels,
         )
-        self.public_labels = factory.public_labels
+        self._private_labels = not factory.public_labels
         self._ledger, self._dry_run = Ledger(folder), dry_run
         # The first device reports private labels. If another becomes first, it may report the
         # same records' labels again, so the ledger must count that as a further release.
@@ -49,18 +55,61 @@ class Releaser:
         self._labeller = factory.devices[0].name if private else None
         self._dataset = f"store {store_id}" + (f" by {self._labeller}" if private else "")
         self._open: dict[str, Device] = {}
+        #: For a machine's device: the rows that wait, and the store's newest record at the time.
+        self._waiting: dict[tuple[str, str], tuple[Rows, int]] = {}
+
+    @contextmanager
+    def undoing_on_error(self) -> Iterator[None]:
+        """Go around a transaction, so that what waits is rolled back with it."""
+        before = dict(self._waiting)
+        try:
+            yield
+        except BaseException:
+            self._waiting = before
+            raise
+
+    def held_back(self) -> Counter[str | None]:
+        """Count the rows that wait for their block, by label."""
+        return Counter(label for rows, _ in self._waiting.values() for label in rows.labels)
+
+    def add(self, writer: Writer, readings: Readings, rows: Rows, file: NoisedFile) -> None:
+        """Store the blocks that the new ones among these rows fill."""
+        key, summary = (writer.machine, writer.device), writer.summary
+        require_not_noised(writer, readings, file)
+        if writer.feed.previous is None:
+            record_overlap(writer.connection, writer.feed.device, raw=False)
+        waiting, newest = self._waiting.pop(key, (None, 0))
+        if waiting and newest != _newest(writer):
+            waiting = writer.unstored(waiting)  # Another writer may have stored some meanwhile.
+        rows = writer.new(
+            rows, readings.place, noised=True, private_labels=self._private_labels, waiting=waiting
+        )
+        if self.needs_labels(writer.device):
+            labelled = rows[rows.labels.astype(bool)]
+            summary.unlabelled += len(rows) - len(labelled)
+            rows = labelled
+        if len(rows):
+            file.remember(writer, readings)
+            summary.clipped.update(self._clipped(writer.device, rows))
+        rows = waiting + rows if waiting else rows
+        left = np.ones(len(rows), dtype=bool)
+        for released, members in self._release(writer.device, rows):
+            writer.add_noised(released, rows[members])
+            left[members] = False
+        if left.any():
+            self._waiting[key] = rows[left], _newest(writer)
 
     def needs_labels(self, device: str) -> bool:
         """Tell whether a record that this device stored without a label could never get one."""
         return bool(self._noise.classes) and (self._noise.block > 1 or device == self._labeller)
 
-    def clipped(self, device: str, rows: Rows) -> Counter[str]:
+    def _clipped(self, device: str, rows: Rows) -> Counter[str]:
         """Count each signal's values that lie outside its bounds."""
         low, high = np.array(self._noise.bounds[device]).T
         outside = ((rows.values < low) | (rows.values > high)).sum(axis=0)
         return +Counter(dict(zip(rows.signals, outside.tolist(), strict=True)))
 
-    def release(self, device: str, rows: Rows) -> Iterator[tuple[Rows, NDArray[np.intp]]]:
+    def _release(self, device: str, rows: Rows) -> Iterator[tuple[Rows, NDArray[np.intp]]]:
         """Yield noised rows, each dated as its first member, and the numbers of all members."""
         labelled, whole = rows.labels.astype(bool), self._in_whole_blocks(rows)
         for group in (whole[labelled[whole]], whole[~labelled[whole]]):
@@ -91,6 +140,10 @@ class Releaser:
             by_label.setdefault(label, []).append(row)
         whole = (row for own in by_label.values() for row in own[: len(own) // block * block])
         return np.array(sorted(whole), dtype=np.intp)
+
+
+def _newest(writer: Writer) -> int:
+    return int(writer.connection.scalar(select(func.max(schema.records.c.id))) or 0)
 
 
 def state_overlap(folder: Path) -> None:

@@ -12,7 +12,7 @@ Count = Annotated[int, Field(strict=True, ge=1)]
 Name = Annotated[str, AfterValidator(lambda name: checked_name(name, "name"))]
 
 
-class Settings(BaseModel):
+class ConfigTable(BaseModel):
     """A table in which a misspelt key is an error, since it could switch noise off unseen."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal, Self
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
@@ -11,34 +12,48 @@ from flower_ppfl.errors import DataError
 from flower_ppfl.records.features import FEATURES, Feature, window_features
 from flower_ppfl.records.names import repeated
 from flower_ppfl.records.readings import Readings
-from flower_ppfl.records.settings import Count, Number, Positive, Settings
+from flower_ppfl.records.settings import ConfigTable, Count, Number, Positive
 from flower_ppfl.records.times import SECOND
 
 MAX_WINDOW = 2**20
 _CHUNK_ROWS = 8192
 _CHUNK_VALUES = 2**19
+# A pause is this many times as long as the usual step between readings, and this many seconds.
+_PAUSE_STEPS, _PAUSE_SECONDS = 10, 2
+# The usual step is the median of so many before it.
+_RECENT_STEPS = 15
 
 
-class DropMissing(Settings):
+class Grid(ConfigTable):
+    """Make one row for every so many ``seconds``, with each signal's first reading in them.
+
+    No reading enters two rows, and a row that has every signal never changes as its log grows.
+    """
+
+    step: Literal["grid"]
+    seconds: Annotated[Number, Field(ge=1e-6, le=366 * 86_400)]
+
+
+class DropMissing(ConfigTable):
     """Leave out rows, or after ``window`` whole windows, that lack a reading."""
 
     step: Literal["drop-missing"] = "drop-missing"
 
 
-class FillMissing(Settings):
+class FillMissing(ConfigTable):
     """Put a constant where a reading is missing. A neighbour's value would tie records together."""
 
     step: Literal["fill-missing"]
     value: Number
 
 
-class Hold(Settings):
+class Hold(ConfigTable):
     """Repeat the last reading where one is missing; after ``window``, within that window alone."""
 
     step: Literal["hold"]
 
 
-class Clip(Settings):
+class Clip(ConfigTable):
     """Limit spikes. Dropping them instead would show which readings were large."""
 
     step: Literal["clip"]
@@ -52,7 +67,7 @@ class Clip(Settings):
         return self
 
 
-class Window(Settings):
+class Window(ConfigTable):
     """Make a record of every ``size`` rows, ``hop`` rows apart, and none across a pause."""
 
     step: Literal["window"]
@@ -61,13 +76,13 @@ class Window(Settings):
     max_gap: Positive | None = None
 
 
-class RemoveMean(Settings):
+class RemoveMean(ConfigTable):
     """Subtract each window's mean."""
 
     step: Literal["remove-mean"]
 
 
-class Features(Settings):
+class Features(ConfigTable):
     """Replace each window by its features."""
 
     step: Literal["features"]
@@ -76,7 +91,7 @@ class Features(Settings):
 
 Filling = FillMissing | Hold
 Step = Annotated[
-    DropMissing | FillMissing | Hold | Clip | Window | RemoveMean | Features,
+    Grid | DropMissing | FillMissing | Hold | Clip | Window | RemoveMean | Features,
     Field(discriminator="step"),
 ]
 
@@ -84,6 +99,8 @@ Step = Annotated[
 def output_names(signals: Sequence[str], steps: Sequence[Step]) -> tuple[str, ...]:
     """Name the values that the steps leave. Raises ValueError if their order cannot work."""
     parts: Sequence[object] = ()
+    if any(isinstance(step, Grid) for step in steps[1:]):
+        raise ValueError("grid must be the first step")
     for step in steps:
         if isinstance(step, Window):
             if parts:
@@ -122,7 +139,8 @@ def holds_across_records(steps: Sequence[Step]) -> bool:
 
 def dropping_missing(steps: Sequence[Step]) -> list[Step]:
     """Add ``drop-missing``. Dropping whole windows keeps the others in step with other devices'."""
-    place = max((n + 1 for n, s in enumerate(steps) if isinstance(s, Window | Filling)), default=0)
+    before = (n + 1 for n, step in enumerate(steps) if isinstance(step, Grid | Window | Filling))
+    place = max(before, default=0)
     return [*steps[:place], DropMissing(), *steps[place:]]
 
 
@@ -137,6 +155,13 @@ class Pipeline:
         self._window = next((step for step in steps if isinstance(step, Window)), None)
         self._waiting: Readings | None = None
         self._to_skip = 0
+        #: How many windows were cut since the last pause.
+        self._run_length = 0
+        #: The steps of the clock before the rows that wait.
+        self._recent = np.zeros(0, np.int64)
+        #: The grid's newest row, and whether it has every signal and so was given.
+        self._ungridded: Readings | None = None
+        self._step_done = False
         self._held = np.full(len(signals), np.nan)
         self.dropped = 0
 
@@ -154,7 +179,8 @@ class Pipeline:
         for start in range(0, len(readings), count):
             rows = readings[start : start + count]
             for number, step in enumerate(self._steps):
-                if not any(isinstance(s, DropMissing | Filling) for s in self._steps[number:]):
+                later = self._steps[number:]
+                if not any(isinstance(s, Grid | DropMissing | Filling) for s in later):
                     _require_values(rows)
                 rows = self._apply(step, rows)
             rows = rows.replaced(signals=self._outputs)
@@ -169,6 +195,8 @@ class Pipeline:
     def _apply(self, step: Step, rows: Readings) -> Readings:
         values = rows.values
         match step:
+            case Grid():
+                return self._on_grid(step, rows)
             case DropMissing():
                 whole = np.flatnonzero(np.isfinite(values).all(axis=1))
                 self.dropped += len(rows) - len(whole)
@@ -196,27 +224,55 @@ class Pipeline:
             windows = window_features(windows, rows.sample_rate or 1, step.names)
         return rows.replaced(values=windows.reshape(len(rows), -1))
 
+    def _on_grid(self, grid: Grid, rows: Readings) -> Readings:
+        if rows.times is None:
+            raise DataError("the grid step needs times. Name their column with --time-column.")
+        if self._ungridded is not None:
+            rows = self._ungridded + rows
+        length = round(grid.seconds * SECOND)
+        times = _in_order(rows, "a grid needs") // length * length
+        starts = np.flatnonzero(np.diff(times, prepend=times[0] - 1))
+        # For each step and signal, the row that has its first reading. One past the end has none.
+        numbers = np.arange(len(rows))
+        firsts = np.where(np.isfinite(rows.values), numbers[:, None], len(rows))
+        firsts = np.minimum.reduceat(firsts, starts)
+        values = np.take_along_axis(
+            np.vstack([rows.values, np.full(rows.values.shape[1], np.nan)]), firsts, axis=0
+        )
+        # Rows after the one that completes a step are not used, so they give no label or doubt.
+        used = numbers <= np.repeat(firsts.max(axis=1), np.diff(starts, append=len(rows)))
+        labelled = np.where(used & rows.labels.astype(bool), numbers, len(rows))
+        gridded = rows[starts].replaced(
+            values=values,
+            times=times[starts].view("datetime64[us]"),
+            labels=np.append(rows.labels, np.array([None]))[np.minimum.reduceat(labelled, starts)],
+            doubt=np.maximum.reduceat(rows.doubt * used, starts),
+        )
+        given, self._step_done = self._step_done, bool(np.isfinite(values[-1]).all())
+        self._ungridded = gridded[-1:]
+        due = gridded[int(given) : None if self._step_done else -1]
+        return due.replaced(sample_rate=1 / grid.seconds)
+
     def _cut(self, window: Window, rows: Readings) -> Readings:
         """Cut by count and clock alone, so that where a window starts shows no value or label."""
         if self._waiting is not None:
             rows = self._waiting + rows
-        keys = rows.positions if rows.times is None else rows.times.view(np.int64)
-        if (backwards := np.flatnonzero(np.diff(keys) < 0)).size:
-            raise DataError(
-                f"{rows.place(backwards[0] + 1)}: windows need readings in order, and this one is "
-                "earlier than the last. Sort them with --duplicates first; if the clocks went "
-                "back, give --timezone."
-            )
+        keys = _in_order(rows, "windows need")
         starts: list[int] = []
+        numbers: list[int] = []
         start = self._to_skip
-        for pause in [*_pauses(window, rows), None]:
+        for pause in [*self._pauses(window, rows), None]:
             end = len(rows) if pause is None else pause
             found = range(start, end - window.size + 1, self._hop)
             starts.extend(found)
+            numbers.extend(range(self._run_length, self._run_length + len(found)))
             start = start + len(found) * self._hop if pause is None else pause
+            self._run_length = self._run_length + len(found) if pause is None else 0
         # The last row always waits, so that a pause just after it is seen.
         kept = min(start, max(len(rows) - 1, 0))
         self._waiting, self._to_skip = rows[kept:], start - kept
+        passed = np.diff(keys[: kept + 1])
+        self._recent = np.append(self._recent, passed[passed > 0])[-_RECENT_STEPS:]
         first = np.array(starts, dtype=np.intp)
         values = rows.values[first[:, None] + np.arange(window.size)].transpose(0, 2, 1)
         return rows[first].replaced(
@@ -224,7 +280,42 @@ class Pipeline:
             labels=rows.labels[first + window.size // 2],
             doubt=rows.doubt[first[:, None] + np.arange(window.size)].max(axis=1),
             ends=keys[first + min(window.size, self._hop) - 1],
+            middles=keys[first + window.size // 2],
+            counted=(np.array(numbers) * self._hop % window.size < self._hop).astype(np.int8),
         )
+
+    def _pauses(self, window: Window, rows: Readings) -> list[int]:
+        """Return the rows before which the clock jumped."""
+        if rows.times is None:
+            return []
+        steps = np.diff(rows.keys()[1])
+        if window.max_gap or rows.sample_rate:
+            gap = window.max_gap or max(_PAUSE_SECONDS, _PAUSE_STEPS / (rows.sample_rate or 1))
+            return [int(row) + 1 for row in np.flatnonzero(steps > gap * SECOND)]
+        # A coarse clock stands still between some readings, which says nothing of the usual step.
+        moves = np.flatnonzero(steps)
+        known = np.append(self._recent, steps[moves])
+        shortest = known.min(initial=np.iinfo(np.int32).max * SECOND)
+        least = max(_PAUSE_SECONDS * SECOND, _PAUSE_STEPS * shortest)
+        if not (long := np.flatnonzero(steps[moves] > least)).size:
+            return []
+        # The first steps have none before them, and are held against those that follow.
+        size = min(_RECENT_STEPS, len(known))
+        before = sliding_window_view(known, size)[np.maximum(0, long + len(self._recent) - size)]
+        usual = np.sort(before)[:, (size - 1) // 2]
+        return [int(row) + 1 for row in moves[long[steps[moves[long]] > _PAUSE_STEPS * usual]]]
+
+
+def _in_order(rows: Readings, needs: str) -> NDArray[np.int64]:
+    """Return the rows' times, or else their positions."""
+    keys = rows.positions if rows.times is None else rows.times.view(np.int64)
+    if (backwards := np.flatnonzero(np.diff(keys) < 0)).size:
+        raise DataError(
+            f"{rows.place(backwards[0] + 1)}: {needs} readings in order, and this one is earlier "
+            "than the last. Sort them with --duplicates first; if the clocks went back, give "
+            "--timezone."
+        )
+    return keys
 
 
 def _held(values: NDArray[np.float64], *, backwards: bool) -> NDArray[np.float64]:
@@ -235,20 +326,12 @@ def _held(values: NDArray[np.float64], *, backwards: bool) -> NDArray[np.float64
     return np.take_along_axis(values, latest, axis=-1)
 
 
-def _pauses(window: Window, rows: Readings) -> list[int]:
-    """Return the rows before which the clock jumped."""
-    gap = window.max_gap or (max(2, 10 / rows.sample_rate) if rows.sample_rate else None)
-    if gap is None or rows.times is None:
-        return []
-    jumps = np.diff(rows.times).astype(np.int64) > gap * SECOND
-    return [int(row) + 1 for row in np.flatnonzero(jumps)]
-
-
 def _require_values(rows: Readings) -> None:
     if (gaps := np.argwhere(~np.isfinite(rows.values))).size:
         row, column = gaps[0]
         signal = rows.signals[column * len(rows.signals) // rows.values.shape[1]]
         raise DataError(
-            f"{rows.place(row)}: {signal!r} is missing or not finite. Correct it, leave such rows "
-            "out with --drop-missing, or add a hold or fill-missing step to the factory config."
+            f"{rows.place(row)}: {signal!r} is missing, flagged as bad or not finite. Correct it, "
+            "leave such rows out with --drop-missing, or add a hold or fill-missing step to the "
+            "factory config. Tags that are logged at different moments need a grid step."
         )

@@ -1,39 +1,46 @@
 """A factory's records, in SQLite, MariaDB/MySQL or PostgreSQL."""
 
 import os
-import secrets
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
+import numpy as np
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 from sqlalchemy import (
     URL,
+    Column,
     Connection,
     Engine,
     Label,
+    Table,
     create_engine,
     func,
     inspect,
     make_url,
-    null,
     select,
 )
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from flower_ppfl.core import storage
-from flower_ppfl.errors import ConfigError, StorageError
+from flower_ppfl.errors import ConfigError, DataError, StorageError
 from flower_ppfl.records import schema
 from flower_ppfl.records.factory import Factory, node_factory
+from flower_ppfl.records.migration import migrate
+from flower_ppfl.records.names import listed
+from flower_ppfl.records.schema import Tables
 from flower_ppfl.records.times import as_datetime, microseconds
 
 STORE_FILE = "records.sqlite"
 _WAIT_SECONDS = 600
+# SQLite before 3.32 takes no more parameters in a statement.
+_MOST_PARAMETERS = 999
 _READINGS = TypeAdapter(dict[str, FiniteFloat]).validator
 _DRIVERS = {
     "mysql": "mysql+pymysql",
@@ -74,6 +81,8 @@ class Record:
     block: int
     #: The label that it was stored with.
     first_label: str | None = None
+    #: ``""`` is the unnamed one.
+    machine: str = ""
 
 
 class Store:
@@ -88,7 +97,7 @@ class Store:
             if not create:
                 raise self._absent()
             _create_sqlite(Path(self.name))
-        self._engine = _engine(url)
+        self._engine = _engine(_readable(url) if self._sqlite else url)
         try:
             #: Random, and the same for the life of the store.
             self.id = self._identify(create)
@@ -106,19 +115,30 @@ class Store:
         self._engine.dispose()
 
     def records(
-        self, device: str | None = None, start: datetime | None = None, end: datetime | None = None
+        self,
+        device: str | None = None,
+        start: datetime | None = None,
+        end: datetime | None = None,
+        *,
+        machine: str | None = None,
     ) -> Iterator[Record]:
-        """Yield the records of one device or all, from ``start`` to before ``end``, by time."""
-        table = schema.records.c
-        query = select(schema.records).order_by(table.time, table.id)
-        if device is not None:
-            query = query.where(table.device == device)
-        if start is not None:
-            query = query.where(table.time >= microseconds(start))
-        if end is not None:
-            query = query.where(table.time < microseconds(end))
+        """Yield the records from ``start`` to before ``end``, by time, without the voided ones.
+
+        By default they are those of all devices and machines.
+        """
         with self.reading() as connection:
-            for row in stream(connection, query.add_columns(newest_label(connection))):
+            tables = schema.tables(connection)
+            table = tables.records.c
+            query = select(tables.records, newest_label(tables)).where(~tables.voided)
+            if machine is not None:
+                query = query.where(table.machine == choose_machine(connection, machine))
+            if device is not None:
+                query = query.where(table.device == device)
+            if start is not None:
+                query = query.where(table.time >= microseconds(start))
+            if end is not None:
+                query = query.where(table.time < microseconds(end))
+            for row in stream(connection, query.order_by(table.time, table.id)):
                 yield Record(
                     row.id,
                     row.device,
@@ -129,7 +149,14 @@ class Store:
                     bool(row.noised),
                     row.block,
                     row.label,
+                    row.machine,
                 )
+
+    def upgrade(self) -> None:
+        """Give a store of an earlier version today's tables, which earlier releases cannot read."""
+        if self._outdated:
+            self._create()
+            self._outdated = False
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
@@ -140,9 +167,7 @@ class Store:
     @contextmanager
     def writing(self) -> Iterator[Connection]:
         """Change the store, whole or not at all, while other writers wait."""
-        if self._outdated:
-            self._create()
-            self._outdated = False
+        self.upgrade()
         with self._connection("BEGIN IMMEDIATE", "READ COMMITTED") as connection:
             connection.execute(select(schema.header.c.one).with_for_update())
             yield connection
@@ -154,15 +179,18 @@ class Store:
             with self._engine.connect() as connection:
                 if self._sqlite:
                     connection.exec_driver_sql("PRAGMA synchronous = FULL")
+                    connection.exec_driver_sql("PRAGMA fullfsync = ON")  # For macOS.
                     connection.exec_driver_sql(sqlite_begin)
                 else:
                     connection.execution_options(isolation_level=isolation)
                 yield connection
         except DBAPIError as error:
             cause = str(error.orig).partition("\n")[0]
+            remedy = "Check that it is running, has room, and is a flower-ppfl store"
+            if "permission denied for schema" in cause:
+                remedy = "Have its owner run GRANT CREATE ON SCHEMA public TO your user"
             raise StorageError(
-                f"The database {self.name} failed: {cause}. Check that it is running, "
-                "has room, and is a flower-ppfl store; then run the command again."
+                f"The database {self.name} failed: {cause}. {remedy}; then run the command again."
             ) from None
 
     def _identify(self, create: bool) -> str:
@@ -172,7 +200,7 @@ class Store:
             header = self._header()
         if header is None:
             raise self._absent()
-        self._outdated = header.version == 1
+        self._outdated = header.version in range(1, schema.VERSION)
         if not self._outdated:
             storage.require_version(self.name, header.version, schema.VERSION)
         return str(header.id)
@@ -184,16 +212,10 @@ class Store:
             return connection.execute(select(*schema.header.c["version", "id"])).first()
 
     def _create(self) -> None:
-        """Make the tables that are missing: all of them, or those that version 1 lacked."""
         with self._connection("BEGIN IMMEDIATE", "READ COMMITTED") as connection:
             if lock := _CREATION_LOCKS.get(connection.dialect.name):
                 connection.exec_driver_sql(lock)
-            schema.metadata.create_all(connection)
-            if connection.scalar(select(schema.header.c.one)) is None:
-                row = {"one": 1, "version": schema.VERSION, "id": secrets.token_hex(16)}
-                connection.execute(schema.header.insert(), {**row, "noised": 0})
-            outdated = schema.header.update().where(schema.header.c.version == 1)
-            connection.execute(outdated.values(version=schema.VERSION))
+            migrate(connection)
             connection.commit()
             connection.invalidate()  # Ending the session frees the lock.
 
@@ -235,29 +257,92 @@ def open_store(
 def stream(connection: Connection, query: Any) -> Iterator[Any]:
     """Yield a query's rows without holding them all. Run no other query meanwhile."""
     with connection.execute(query.execution_options(yield_per=500)) as rows:
-        yield from rows
+        for some in rows.partitions():
+            yield from some
 
 
-def later_label(connection: Connection, column: str) -> Label[Any]:
-    """Return a column for a query of records: this one of the newest later label."""
-    if not schema.is_current(connection):
-        return null().label(f"later_{column}")
-    later = schema.labels.c
-    own = schema.same_record(schema.labels)
-    newest = select(later[column]).where(own).order_by(later.added.desc()).limit(1)
-    return newest.scalar_subquery().label(f"later_{column}")
+def insert_columns(
+    connection: Connection, table: Table, columns: Mapping[str, Any], **shared: object
+) -> None:
+    """Insert rows that are given as lists or arrays, each with the ``shared`` values too."""
+    if not (count := len(next(iter(columns.values())))):
+        return
+    varying = {}
+    for name, column in columns.items():
+        if not isinstance(column, np.ndarray):
+            varying[name] = column
+        elif count > 1 and (column == column[0]).all():
+            shared[name] = column.item(0)
+        else:
+            varying[name] = column.tolist()
+    rows = zip(*varying.values(), strict=True)
+    if connection.dialect.name != "sqlite":
+        connection.execute(
+            table.insert(), [dict(zip(varying, row, strict=True), **shared) for row in rows]
+        )
+        return
+    # SQLite's time goes into binding values and starting statements, so a statement binds the
+    # shared values once and inserts many rows. OR ROLLBACK spares it an undo log of its own.
+    marks = [*(f"?{n + 1}" for n in range(len(shared))), *"?" * len(varying)]
+    begin = f"INSERT OR ROLLBACK INTO {table.name} ({', '.join([*shared, *varying])}) VALUES "
+    values, step = list(chain.from_iterable(rows)), (_MOST_PARAMETERS - len(shared)) // len(varying)
+    whole = count - count % step
+    for first, end, size in ((0, whole, step), (whole, count, count - whole)):
+        if first < end:
+            width = size * len(varying)
+            starts = range(first * len(varying), end * len(varying), width)
+            connection.exec_driver_sql(
+                begin + ",".join([f"({','.join(marks)})"] * size),
+                [(*shared.values(), *values[at : at + width]) for at in starts],
+            )
 
 
-def newest_label(connection: Connection) -> Label[Any]:
+def annotate(connection: Connection, wording: Column[str], rows: Sequence[Sequence[Any]]) -> None:
+    """Store later labels or voids. Each row is a record's identity, its time, and the wording."""
+    if not rows:
+        return
+    table = wording.table
+    last = connection.scalar(select(table.c.added).order_by(table.c.id.desc()).limit(1))
+    # The newest label counts, even if the clock was set back.
+    added = max(microseconds(datetime.now(UTC)), (last or 0) + 1)
+    names = *schema.IDENTITY, "time", wording.name
+    columns = dict(zip(names, np.array(rows, dtype=object).T, strict=True))
+    insert_columns(connection, table, columns | {"salt": new_salts(len(rows))}, added=added)
+
+
+def choose_machine(connection: Connection, wanted: str | None) -> str:
+    """Return a machine's name as the store spells it. With one machine, none need be named."""
+    found = sorted(
+        connection.scalars(select(schema.tables(connection).records.c.machine).distinct())
+    )
+    if wanted is None and len(found) < 2:
+        return "".join(found)
+    for name in found:
+        if wanted is not None and name.casefold() == " ".join(wanted.split()).casefold():
+            return str(name)
+    known = f"the machines {listed(found)}" if found else "no records"
+    unnamed = ", where '' is the unnamed one" if "" in found else ""
+    if wanted is None:
+        raise ConfigError(f"The store has {known}{unnamed}. Choose one with --machine.")
+    raise DataError(f"The store has {known}{unnamed}, and not {wanted!r}. Check --machine.")
+
+
+def newest(tables: Tables, table: Any, column: str) -> Any:
+    """Return a column for a query of records: this one of its newest later label, or void."""
+    query = select(table.c[column]).where(tables.same_record(table))
+    return query.order_by(table.c.added.desc()).limit(1).scalar_subquery()
+
+
+def newest_label(tables: Tables) -> Label[Any]:
     """Return a column for a query of records: the label that counts now."""
-    later = later_label(connection, "label")
-    return func.coalesce(later, schema.records.c.label).label("newest_label")
+    later = newest(tables, tables.labels, "label")
+    return func.coalesce(later, tables.records.c.label).label("newest_label")
 
 
-def new_salts(count: int) -> list[bytes]:
-    size = schema.SALT_BYTES
-    drawn = os.urandom(size * count)
-    return [drawn[at : at + size] for at in range(0, len(drawn), size)]
+def new_salts(count: int) -> list[bytearray]:
+    """Draw the salts of records. SQLite's driver binds a bytearray faster than bytes."""
+    drawn = np.frombuffer(os.urandom(schema.SALT_BYTES * count), f"V{schema.SALT_BYTES}")
+    return list(map(bytearray, drawn.tolist()))
 
 
 def parse_readings(record: int, text: str) -> dict[str, float]:
@@ -290,6 +375,19 @@ def _url(db: str) -> URL:
     return url.set(drivername=driver)
 
 
+def _readable(url: URL) -> URL:
+    """Return how to open an SQLite file, whose readers need two more files beside it."""
+    path = Path(str(url.database)).resolve()
+    if os.access(path.parent, os.W_OK) or Path(f"{path}-shm").exists():
+        return url
+    if (log := Path(f"{path}-wal")).exists() and log.stat().st_size:
+        raise StorageError(
+            f"{log} holds a part of the store, which SQLite cannot read in a read-only folder. "
+            f"Copy it and {path.name} to another folder."
+        )
+    return url.set(database=path.as_uri(), query={"immutable": "1", "uri": "true"})
+
+
 def _engine(url: URL) -> Engine:
     backend = url.get_backend_name()
     try:
@@ -311,6 +409,7 @@ def _create_sqlite(path: Path) -> None:
     with TemporaryDirectory() as folder:
         empty = Path(folder) / STORE_FILE
         with closing(sqlite3.connect(empty)) as connection:
+            connection.execute("PRAGMA page_size = 16384")  # A quarter faster to fill.
             connection.execute("PRAGMA journal_mode = WAL")
         with storage.atomic_file(path.absolute(), replace=False) as file:
             file.write(empty.read_bytes())

@@ -31,11 +31,26 @@ class Summary:
     clipped: Counter[str] = field(default_factory=Counter)
     #: Whether windows were left out, so that none overlap under device noise.
     thinned: bool = False
+    #: Those of the new records that take the place of voided ones.
+    replaced: int = 0
+
+    @property
+    def took_any(self) -> bool:
+        """Whether any row was stored, or was there already."""
+        known = self.duplicates + self.labelled + self.completed + self.incomplete
+        return bool(self.stored or known)
+
+    def add(self, later: "Summary") -> None:
+        """Count what became of later readings too."""
+        totals = {name: value + vars(later)[name] for name, value in vars(self).items()}
+        vars(self).update(totals, thinned=self.thinned or later.thinned)
+        self.held_back, self.held_back_by_label = later.held_back, later.held_back_by_label
 
     def remarks(self) -> list[str]:
         """Say what happened, besides what was stored or held back."""
         clipped = f"{counted(self.clipped.total(), 'value')} outside the bounds"
         remarks = (
+            (self.replaced, f"{self.replaced:,} in place of voided ones"),
             (self.duplicates, f"{self.duplicates:,} already stored"),
             (self.labelled, f"{counted(self.labelled, 'label')} added"),
             (self.completed, f"{self.completed:,} completed"),

@@ -5,6 +5,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from flower_ppfl.audit.history import AnchorHistory
 from flower_ppfl.chain.accounts import node_account
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.core.state.identity import load_identity
@@ -80,7 +81,10 @@ def read_chain(config: Path | None, run_id: int, addresses: list[str]) -> OnChai
             earned.paid += entry.finished
             earned.data_size += entry.data_size
             earned.tokens += entry.tokens
-        anchors = {who: chain.roots.anchors(who) for who in dict.fromkeys([*addresses, *earnings])}
+        anchors = {
+            who: AnchorHistory(chain.roots.anchors(who)).anchors
+            for who in dict.fromkeys([*addresses, *earnings])
+        }
     except PpflError as error:
         if config is not None:
             raise

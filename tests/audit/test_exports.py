@@ -170,7 +170,7 @@ def test_a_file_cannot_choose_its_chain_and_can_be_held_to_an_organisation(audit
     title = rows[0][PROOF]
     for old, new, error in (
         ("chain=", "chain=1", ConfigError),
-        ("version=1", "version=3", StorageError),
+        ("version=1", "version=4", StorageError),
         ("registry=", "x=", DataError),
     ):
         rows[0][PROOF] = title.replace(old, new)

@@ -69,8 +69,8 @@ def test_an_edited_label_is_found_in_its_period(labelled, script):
 def test_a_planted_label_cannot_pass_for_a_newer_one(labelled):
     tamper(
         labelled,
-        "INSERT INTO ppfl_labels SELECT 9, device, source, position, time + 99999999999, 'fine', "
-        "added + 1, salt, NULL FROM ppfl_labels WHERE id = 4",
+        "INSERT INTO ppfl_labels SELECT 9, machine, device, source, position, revision, "
+        "time + 99999999999, 'fine', added + 1, salt, NULL FROM ppfl_labels WHERE id = 4",
     )
     assert audit_store(labelled).status == 1
 

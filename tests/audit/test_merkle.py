@@ -13,6 +13,8 @@ from flower_ppfl.errors import MalformedError, VerificationError
 
 LEAF = Leaf(bytes(range(16)), 1, "d", "", 2, "é", 0, 1, 50, {"b": -0.0, "a": 1.5})
 LABEL = LEAF._replace(noised=0, block=0, values={}, added=7)
+OF_MACHINE = LEAF._replace(machine="p1", revision=2)
+VOID = LABEL._replace(void=True)
 
 
 @pytest.fixture(scope="module")
@@ -88,8 +90,18 @@ def test_a_later_label_has_the_documented_bytes():
     assert Leaf.decode(LABEL.encode()) == LABEL
 
 
-@pytest.mark.parametrize("original", [LEAF, LABEL], ids=["record", "label"])
-@given(at=st.integers(0, 73), removed=st.integers(0, 2), added=st.binary(max_size=2))
+def test_machines_revisions_and_voids_have_the_documented_bytes():
+    for leaf, earlier, form, inserted in (
+        (OF_MACHINE, LEAF, b"\3", b"\0\0\0\2" + b"\0\2p1"),
+        (LABEL._replace(revision=1), LABEL, b"\4", b"\0\0\0\1" + b"\0\0"),
+        (VOID, LABEL, b"\5", bytes(6)),
+    ):
+        assert leaf.encode() == form + earlier.encode()[1:41] + inserted + earlier.encode()[41:]
+        assert Leaf.decode(leaf.encode()) == leaf
+
+
+@pytest.mark.parametrize("original", [LEAF, LABEL, OF_MACHINE, VOID], ids=range(4))
+@given(at=st.integers(0, 81), removed=st.integers(0, 2), added=st.binary(max_size=2))
 def test_whatever_decodes_encodes_to_the_same_bytes(original, at, removed, added):
     data = original.encode()[:at] + added + original.encode()[at + removed :]
     try:

@@ -1,5 +1,6 @@
 """Anchoring a store, and auditing it."""
 
+import re
 import sqlite3
 import time
 from contextlib import closing
@@ -19,8 +20,8 @@ from tests.records.support import START
 
 SECOND_HOUR = "period 2025-03-01T09:00:00Z to 2025-03-01T10:00:00Z"
 COPY = (
-    "INSERT INTO ppfl_records SELECT 99, device, source, 1, time + 1, readings, label, test, "
-    "noised, block, salt, {} FROM ppfl_records WHERE id = 5"
+    "INSERT INTO ppfl_records SELECT 99, machine, device, source, 1, revision, time + 1, readings, "
+    "label, test, noised, block, salt, {}, origin, middle, counted FROM ppfl_records WHERE id = 5"
 )
 
 
@@ -71,6 +72,8 @@ def test_the_commands_work_one_after_another_with_no_options(tmp_path, monkeypat
                 "time = time + 1",
                 "time = 'noon'",
                 "device = 'lathe'",
+                "machine = 'p2'",
+                "revision = 1",
                 "label = NULL",
                 "source = 'x'",
                 "position = 0",
@@ -178,7 +181,38 @@ def test_a_second_store_cannot_spoil_the_history_by_accident(node, tmp_path):
     add(node, START, db := str(tmp_path / "other.sqlite"))
     with pytest.raises(ConfigError, match="--new-store"):
         anchor(node, db)
+    assert audit_store(node, db).status == 1
     assert len(anchor(node, db, new_store=True)) == 1
+
+
+@pytest.fixture
+def second(node, tmp_path):
+    """A second store of the node. The two have anchored in turns."""
+    db = str(tmp_path / "other.sqlite")
+    for day, store in enumerate((db, None, db), 1):
+        add(node, START + timedelta(days=day), store)
+        anchor(node, store, new_store=day == 1)
+    return db
+
+
+def test_each_of_two_stores_is_intact_and_tells_of_the_other(node, second, ppfl_home, tmp_path):
+    for db, records, others in ((None, 10, 2), (second, 2, 4)):
+        export(node, path := tmp_path / "out.csv", db)
+        for verdict in (audit_store(node, db), audit_export(path)):
+            assert (verdict.status, verdict.records) == (0, records)
+            assert f"{others} anchors of other stores" in verdict.notes[-1]
+        assert audit_export(path, start=START).status == 2
+    assert audit_export(ppfl_home / "all.csv").status == 0
+
+
+def test_a_second_store_hides_no_removal(node, second, tmp_path):
+    export(node, path := tmp_path / "out.csv", second)
+    path.write_text(re.sub(r"store=\w+", f"store={'1' * 32}", path.read_text()))
+    assert audit_export(path).status == 1
+    tamper(node, "DELETE FROM ppfl_records WHERE batch = 2; DELETE FROM ppfl_batches WHERE id = 2")
+    assert "removed" in audit_store(node).findings[0]
+    tamper(node, "UPDATE ppfl_store SET id = 'another'")
+    assert "removed" in audit_store(node).findings[0]
 
 
 def test_watch_outlives_an_outage_and_waits_for_a_period_to_end(node, monkeypatch, capsys):

@@ -74,13 +74,13 @@ def test_a_rotated_log_keeps_its_alarm_and_is_not_read_again(watch):
         os.utime("logs/pump.1.csv", (0, 0))
         append("logs/pump.csv", HEADER + rows(blocked(30) + normal(30), start=45))()
 
-    assert watch("logs", [rotate]) == [["fault"], ["fault-cleared"], ["summary"]]
+    assert watch("logs", [rotate], "--machine", "p1") == [["fault"], ["fault-cleared"], ["summary"]]
     assert watch.events[-1]["counts"] == {"normal": 50, "blocked": 55}
 
 
 def test_a_fault_lasts_across_files_that_are_each_too_short(watch):
     steps = [append(f"logs/p-{n}.csv", HEADER + rows(blocked(4), start=4 * n)) for n in range(4)]
-    assert watch("logs", steps) == [[], [], [], ["fault"], [], ["summary"]]
+    assert watch("logs", steps, "--machine", "p1") == [[], [], [], ["fault"], [], ["summary"]]
     assert watch.events[0]["since"] == at(0)
 
 

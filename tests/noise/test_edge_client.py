@@ -129,8 +129,10 @@ DIFFERENCES = [
 
 @pytest.mark.parametrize(("setting", "old", "new"), DIFFERENCES)
 def test_a_factory_with_other_inputs_stops_a_training_of_three(caplog, setting, old, new):
-    factories("", "", "")
-    (node_folder(2) / "factory.toml").write_text(CONFIG.replace(old, new))
+    factories("", "")
+    (storage.private_folder(node_folder(2)) / "factory.toml").write_text(CONFIG.replace(old, new))
+    with Collector(node_folder(2)) as collector:
+        collector.ingest(readings(200, "train"))
     with pytest.raises(TrainingError) as refusal:
         federate(MemoryGrid(EdgeClient(wrong_model)), wrong_model(), 1)
     assert "partition-2" in str(refusal.value)

@@ -21,6 +21,16 @@ def windows(size, **tables):
     return parse_factory({"devices": {"d": device}, **tables})
 
 
+def at(seconds):
+    return START + timedelta(seconds=seconds)
+
+
+def log(header, *rows):
+    """A CSV file's text, with a row for each second from START."""
+    lines = (f"{at(n):%Y-%m-%d %H:%M:%S},{row}\n" for n, row in enumerate(rows))
+    return f"time,{header}\n{''.join(lines)}"
+
+
 def stored(folder, db=None):
     with open_store(folder, db) as store:
         return list(store.records())

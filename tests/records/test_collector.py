@@ -192,6 +192,19 @@ def test_a_database_that_cannot_be_opened_is_named_without_its_password(tmp_path
     assert "hunter2" not in str(caught.value)
 
 
+def test_a_store_on_a_read_only_medium_is_read_without_a_file_beside_it(tmp_path, monkeypatch):
+    (medium := tmp_path / "disc #1?").mkdir()
+    with Collector(medium) as collector:
+        collector.ingest(table([1, 2]))
+    monkeypatch.setattr(os, "access", lambda *_: False)  # Permissions do not bind a root user.
+    with open_store(medium) as store:
+        assert len(list(store.records())) == 2
+        assert [path.name for path in medium.glob("records*")] == ["records.sqlite"]
+    (medium / "records.sqlite-wal").write_bytes(b"recent writes")
+    with pytest.raises(StorageError, match="Copy it and records"):
+        open_store(medium)
+
+
 def test_a_file_that_is_no_database_is_left_alone(tmp_path):
     before = Path(write_log(tmp_path / "log.csv", 99)).read_bytes()
     with pytest.raises(StorageError, match="not a database"):

@@ -1,6 +1,5 @@
 """The same behaviour on SQLite, MariaDB and PostgreSQL."""
 
-import gzip
 import json
 import math
 import struct
@@ -20,6 +19,7 @@ from flower_ppfl.records import Collector, Readings, load_dataset, open_store, p
 from flower_ppfl.records.labels import add_label
 from flower_ppfl.records.overview import overview
 from flower_ppfl.records.readings import SHORT, WHOLE
+from tests.records.releases import restore
 from tests.records.support import START, stored, table, windows
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -137,16 +137,7 @@ def test_a_store_of_version_1_is_read_as_it_is_and_upgraded_by_a_write(tmp_path,
         with open_store(tmp_path, db) as store, store.reading() as connection:
             return connection.execute(schema.header.select()).one().version
 
-    frozen = tmp_path / "frozen.sqlite"
-    frozen.write_bytes(gzip.decompress((SAMPLES / "records/store-v1.sqlite.gz").read_bytes()))
-    with open_store(tmp_path, str(frozen)) as old, old.reading() as connection:
-        rows = {t: connection.execute(t.select()).mappings().all() for t in schema.FIRST_TABLES}
-    with open_store(tmp_path, db, create=True) as store, store.writing() as connection:
-        connection.execute(schema.header.delete())
-        for kept in filter(rows.get, rows):
-            connection.execute(kept.insert(), rows[kept])
-        for newer in set(schema.metadata.tables.values()) - set(rows):
-            newer.drop(connection)
+    restore("store-v1", tmp_path, db)
     proof = json.loads((SAMPLES / "audit/proof-v1.json").read_text())
     assert [f"0x{added.root.hex()}" for added in anchor(tmp_path, db)] == [proof["root"]]
     assert export(tmp_path, tmp_path / "out.csv", db).records == 3
@@ -160,7 +151,7 @@ def test_a_store_of_version_1_is_read_as_it_is_and_upgraded_by_a_write(tmp_path,
     anchor(tmp_path, db)
     export(tmp_path, tmp_path / "out.csv", db)
     for verdict in (audit_store(tmp_path, db), audit_export(tmp_path / "out.csv")):
-        assert (verdict.status, verdict.records, verdict.labels, version()) == (0, 3, 6, 2)
+        assert (verdict.status, verdict.records, verdict.labels, version()) == (0, 3, 6, 3)
 
 
 def test_a_half_written_line_is_completed_and_then_anchored(tmp_path, db):
@@ -177,6 +168,6 @@ def test_a_newer_or_absent_store_is_refused(tmp_path, db):
     with pytest.raises(StorageError, match="no record store"):
         open_store(tmp_path, db)
     with open_store(tmp_path, db, create=True) as store, store.writing() as connection:
-        connection.execute(schema.header.update().values(version=3))
-    with pytest.raises(StorageError, match="version 3"):
+        connection.execute(schema.header.update().values(version=4))
+    with pytest.raises(StorageError, match="version 4"):
         open_store(tmp_path, db)

@@ -9,38 +9,12 @@ import pytest
 from flower_ppfl.cli import main
 from flower_ppfl.errors import DataError
 from flower_ppfl.records import Collector, ReadOptions, parse_factory, read_whole
-from tests.records.support import stored
+from tests.records.support import log, stored
 
 NOISE = """
 devices.d = { signals = ["x"], bounds = { x = [0, 2000] } }
 device_noise = { epsilon = 8 }
 """
-
-
-@pytest.fixture
-def node(tmp_path):
-    (folder := tmp_path / "node").mkdir()
-    return folder
-
-
-@pytest.fixture
-def ingest(tmp_path, node, capsys):
-    def ingest(content, *arguments, config=None, status=0):
-        (path := tmp_path / "log.csv").write_text(content)
-        if config:
-            (node / "factory.toml").write_text(config)
-        found = main(["ingest", str(path), "--node", str(node), *arguments])
-        said = "".join(capsys.readouterr())
-        assert found == status, said
-        return said
-
-    return ingest
-
-
-def log(header, *rows):
-    return f"time,{header}\n" + "".join(
-        f"2025-03-01 08:00:{n:02},{r}\n" for n, r in enumerate(rows)
-    )
 
 
 def values(node):
@@ -137,7 +111,7 @@ def test_a_clock_that_was_set_back(ingest, node, keep, expected):
     assert [record["x"] for record in values(node)] == expected
 
 
-def test_each_machine_becomes_a_device(ingest, node):
+def test_a_device_column_keeps_devices_apart(ingest, node):
     content = log("machineID,x", "1,10", "2,20", "1,11")
     said = ingest(content, "--device-column", "machineID", "--device", "2")
     assert "2 rows of other devices" in said

@@ -57,7 +57,7 @@ def test_training_uses_the_newest_label_and_the_record_keeps_its_first(tmp_path)
 def test_the_newest_label_counts_after_the_clock_was_set_back(tmp_path, monkeypatch):
     ingest(tmp_path, table([1]))
     label(tmp_path, "worn", 0, 1)
-    monkeypatch.setattr("flower_ppfl.records.labels.datetime", SimpleNamespace(now=lambda _: START))
+    monkeypatch.setattr("flower_ppfl.records.store.datetime", SimpleNamespace(now=lambda _: START))
     label(tmp_path, "ok", 0, 1)
     assert labels(tmp_path) == ["ok"]
 

@@ -56,7 +56,7 @@ def test_overlapping_windows_no_longer_average_the_noise_away(tmp_path, monkeypa
         return summary, np.std([np.mean(values) for values in copies(folder).values()])
 
     with monkeypatch.context() as patch:
-        patch.setattr("flower_ppfl.records.recorder.steps_without_overlap", lambda d: d.steps)
+        patch.setattr("flower_ppfl.records.feed.steps_without_overlap", lambda d: d.steps)
         _, averaged = error(tmp_path / "all windows")
     summary, single = error(tmp_path / "thinned")
     assert averaged < 0.5 * single
@@ -170,7 +170,7 @@ def minutes(day, *numbers):
 
 
 def test_a_log_in_another_zone_was_noised_twice_and_charged_once(command, tmp_path, monkeypatch):
-    monkeypatch.setattr("flower_ppfl.records.clocks.FileClock.save", lambda *_: None)
+    monkeypatch.setattr("flower_ppfl.records.noised_once.NoisedFile.remember", lambda *_: None)
     command("log.csv", minutes(14, 0, 1))
     assert command("log.csv", [], "--timezone", "Europe/Berlin")[2] == 4
     assert spent(tmp_path) == pytest.approx(8, rel=0.01)

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -42,6 +43,44 @@ def test_windows_do_not_depend_on_chunks_and_never_span_a_pause(size, hop, cuts,
     starts = [*range(0, pause - size + 1, hop), *range(pause, 40 - size + 1, hop)]
     line = pipeline({"step": "window", "size": size, "hop": hop}, rate=1)
     assert run(line, *chunks) == [list(range(start, start + size)) for start in starts]
+
+
+@pytest.mark.parametrize("seconds", [0.01, 1, 60])
+@given(st.integers(3, 6), st.lists(st.integers(0, 40)), st.integers(0, 40))
+def test_without_a_sample_rate_no_window_spans_a_stop(seconds, size, cuts, pause):
+    stop = round(3 * 86_400 / seconds)
+    whole = table(range(pause), seconds=seconds) + table(
+        range(pause, 40), first=stop, seconds=seconds
+    )
+    edges = [0, *sorted(cuts), 40]
+    chunks = [whole[edges[n] : edges[n + 1]] for n in range(len(edges) - 1)]
+    starts = [*range(0, pause - size + 1, size), *range(pause, 40 - size + 1, size)]
+    found = run(pipeline({"step": "window", "size": size}), *chunks)
+    assert found == [list(range(start, start + size)) for start in starts]
+
+
+def test_a_coarse_or_uneven_clock_makes_no_pause():
+    minutes = np.datetime64("2025-03-01T08:00") + np.arange(60) // 6
+    uneven = np.datetime64("2025-03-01T08:00:00") + np.cumsum([40, 60, 200] * 20)
+    for times in (minutes, uneven):
+        rows = Readings(["x"], np.zeros((60, 1)), times)
+        assert len(run(pipeline({"step": "window", "size": 10}), rows)) == 6
+
+
+@given(st.lists(st.integers(1, 199)))
+def test_a_grid_takes_each_signal_s_first_reading_as_pandas_does(cuts):
+    rng = np.random.default_rng(3)
+    times = np.datetime64("2025-03-01", "ms") + np.cumsum(rng.integers(1, 900, 200))
+    values = np.where(rng.random((200, 2)) < 0.5, np.nan, rng.random((200, 2)))
+    values[-1] = 1
+    steps = [{"step": "grid", "seconds": 2}, {"step": "fill-missing", "value": -1}]
+    device = parse_factory({"devices": {"d": {"signals": ["a", "b"], "steps": steps}}}).devices[0]
+    line, whole = Pipeline(device.signals, device.steps, None), Readings("ab", values, times)
+    edges = [0, *sorted(cuts), 200]
+    parts = [out for n in range(len(edges) - 1) for out in line.run(whole[edges[n] : edges[n + 1]])]
+    found, expected = parts[0].joined(parts[1:]), pd.DataFrame(values, times).resample("2s").first()
+    assert found.values.tolist() == expected.fillna(-1).to_numpy().tolist()
+    assert (found.times == expected.index.to_numpy()).all()
 
 
 def test_cleaning_steps():

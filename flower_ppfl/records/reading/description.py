@@ -10,6 +10,7 @@ from flower_ppfl.records.names import counted, folded, listed, quoted
 from flower_ppfl.records.readings import Readings
 from flower_ppfl.records.times import format_time
 
+TOO_FEW_CELLS = "with too few cells"
 _FIRST_ROWS = 5
 
 
@@ -20,7 +21,11 @@ class Description:
     time: str = ""
     signals: dict[str, None] = field(default_factory=dict)
     label: str = ""
+    machines: dict[str, None] = field(default_factory=dict)
     devices: dict[str, None] = field(default_factory=dict)
+    #: The columns of quality flags, and how many readings they flagged as bad.
+    flags: list[str] = field(default_factory=list)
+    flagged: int = 0
     #: The columns that were not read.
     left_out: list[str] = field(default_factory=list)
     #: Those of them that hold text, and that nobody asked to leave out.
@@ -42,6 +47,8 @@ class Description:
         self.signals |= dict.fromkeys(readings.signals)
         if readings.labelled_whole:
             self.label = f"{quoted(readings.labels[0])}, for the whole file"
+        if readings.machine:
+            self.machines[readings.machine] = None
         if readings.device:
             self.devices[readings.device] = None
         if readings.times is not None:
@@ -54,7 +61,7 @@ class Description:
             self.first_rows.append(
                 [
                     f"row {key[row]}" if readings.times is None else format_time(int(key[row])),
-                    *([readings.device] if readings.device else []),
+                    *filter(None, (readings.machine, readings.device)),
                     *(f"{name}={'missing' if np.isnan(x) else x}" for name, x in values),
                     *([f"label {quoted(label)}"] if (label := readings.labels[row]) else []),
                 ]
@@ -86,6 +93,10 @@ class Description:
         """Log what a caller who does not see the description must still hear of."""
         if self.text:
             logger.warning("Columns of text are left out: %s.", listed(self.text))
+        if self.flagged:
+            logger.warning("%s flagged as bad.", counted(self.flagged, "reading"))
+        if short := self.skipped.get(TOO_FEW_CELLS):
+            logger.warning("Left out %s %s.", counted(short, "row"), TOO_FEW_CELLS)
         if self.held_back:
             logger.warning("Held back: %s", self.held_back)
 
@@ -93,12 +104,15 @@ class Description:
         """Return a line for each fact."""
         span = " to ".join(map(format_time, self.span or ()))
         unended = self.unended and not self.held_back
+        flagged = f"with {counted(self.flagged, 'reading')} flagged as bad"
         facts = [
             ("Rows", f"{self.rows:,}, from {span}" if span else f"{self.rows:,}"),
             ("Time", self.time or "none, so rows are known by their position"),
             ("Signals", listed(list(self.signals))),
             ("Label", self.label or "none"),
+            ("Machines", listed(list(self.machines))),
             ("Devices", listed(list(self.devices))),
+            ("Quality", f"{listed(self.flags)}, {flagged}" if self.flags else ""),
             ("Columns left out", listed(self.left_out)),
             *(("Left out", f"{counted(n, 'row')} {why}") for why, n in self.skipped.items()),
             ("Held back", self.held_back),

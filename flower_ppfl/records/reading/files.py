@@ -10,21 +10,21 @@ from pathlib import Path
 import numpy as np
 
 from flower_ppfl.errors import DataError
-from flower_ppfl.records.names import checked_name, listed, quoted
+from flower_ppfl.records.names import checked_name, counted, listed, quoted
 from flower_ppfl.records.reading.delimited import DelimitedFile
 from flower_ppfl.records.reading.description import Description
 from flower_ppfl.records.reading.formats import ArrowTable, DataFrame, JsonLines, Workbook
-from flower_ppfl.records.reading.layout import find_layout
 from flower_ppfl.records.reading.options import ReadOptions
 from flower_ppfl.records.reading.reader import Reader
-from flower_ppfl.records.reading.rigs import labview_rows, read_cwru, seu_label, seu_layout
+from flower_ppfl.records.reading.rigs import labview_rows, read_cwru, seu_label, seu_roles
+from flower_ppfl.records.reading.roles import find_roles
 from flower_ppfl.records.reading.series import Arranger
 from flower_ppfl.records.reading.table import (
+    CellTable,
     CutRowError,
     NoRowsError,
     Progress,
     Row,
-    Table,
     TextFile,
     Unended,
 )
@@ -43,11 +43,25 @@ READ_WHOLE = (*_WORKBOOKS, *_PARQUET, ".mat", ".gz")
 #: The usual endings of sensor files. A file with any other is read as CSV.
 SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".log", ".lvm", ".jsonl", ".ndjson", *READ_WHOLE)
 
+_NOT_READ = {
+    "this kind of workbook": ".xls .xlsb .ods",
+    "an archive": ".zip .7z .tar .tgz .rar .bz2 .xz .zst",
+    "a database": ".db .sqlite .sqlite3 .mdb .accdb .dbf .duckdb",
+    "Arrow": ".feather .arrow",
+    "audio": ".wav .flac",
+    "Avro": ".avro",
+    "HDF5": ".h5 .hdf .hdf5 .nc",
+    "MDF": ".mdf .mf4",
+    "NumPy's format": ".npy .npz",
+    "a pickle": ".pkl .pickle",
+    "TDMS": ".tdms",
+    "XML": ".xml",
+}
 _SAMPLE_ROWS = 300
 
 
 def read_file(path: FilePath | DataFrame, options: ReadOptions | None = None) -> Iterator[Readings]:
-    """Read a file or a data frame in chunks. With a device column, each chunk is one device's.
+    """Read a file or a data frame in chunks. Each chunk is one machine's and one device's.
 
     Raises
     ------
@@ -61,10 +75,10 @@ def read_file(path: FilePath | DataFrame, options: ReadOptions | None = None) ->
 
 
 def read_whole(path: FilePath | DataFrame, options: ReadOptions | None = None) -> Readings:
-    """Read one device's readings into memory, as `read_file` does in chunks."""
+    """Read one machine's and device's readings into memory, as `read_file` does in chunks."""
     first, *later = read_file(path, options)
-    if any(readings.device != first.device for readings in later):
-        raise DataError("There are several devices. Use read_file, which keeps them apart.")
+    if any((one.machine, one.device) != (first.machine, first.device) for one in later):
+        raise DataError("There are several machines or devices. read_file keeps them apart.")
     return first.joined(later)
 
 
@@ -86,26 +100,33 @@ def chunks(
     description: Description | None = None,
 ) -> Iterator[Readings]:
     """Do the work of `read_file`, for callers that name the file in errors themselves."""
-    if isinstance(source, Readings):
-        yield source
-        return
     description = description or Description()
+    if isinstance(source, Readings):
+        description.rows += len(source)
+        yield described(source, ReadOptions(machine=options.machine))
+        return
     for readings in _chunks(source, options, progress, description):
         description.add(readings)
         yield readings
+    require_rows(description)
+
+
+def require_rows(description: Description) -> None:
     if not description.rows:
-        raise NoRowsError(description.held_back or "there are no rows of readings.")
+        skipped = (f"{counted(n, 'row')} {why}" for why, n in description.skipped.items())
+        but = f" but {' and '.join(skipped)}" if description.skipped else ""
+        raise NoRowsError(description.held_back or f"there are no rows of readings{but}.")
 
 
 def open_reader(
-    source: Path | DataFrame,
+    source: Path | DataFrame | CellTable,
     options: ReadOptions,
     description: Description,
     *,
     growing: bool = False,
 ) -> tuple[Reader, ReadOptions]:
-    """Find a table's layout. The options come back with what the format says about the file."""
-    table = _table(source, options)
+    """Find the columns' roles. The options come back with what the format says about the file."""
+    table = source if isinstance(source, CellTable) else _table(source, options)
     sample: list[Row] = []
     try:
         for row in islice(table.rows(), _SAMPLE_ROWS):
@@ -114,29 +135,33 @@ def open_reader(
     except CutRowError:
         if not sample and not growing:
             raise
-    if isinstance(source, Path) and (layout := seu_layout(sample, options.signals)):
+    if isinstance(source, Path) and (roles := seu_roles(sample, options.signals)):
         label = options.label or seu_label(source)
         options = replace(options, source=options.source or source.stem, label=label)
     else:
-        layout = find_layout(labview_rows(sample), options, headed=table.headed)
-    if options.label and layout.label is not None:
+        roles = find_roles(labview_rows(sample), options, headed=table.headed)
+    if options.label and roles.label is not None:
         raise DataError("the file has a label column. Leave out --label.")
-    if not layout.time and (not options.source or layout.tag is not None):
+    if not roles.time and (not options.source or roles.tag is not None):
         raise DataError(
-            f"none of the columns {listed(layout.names)} holds times. Name one with --time-column, "
+            f"none of the columns {listed(roles.names)} holds times. Name one with --time-column, "
             "or name this recording with --source so that its rows are known by position."
         )
-    used = {*layout.time, *layout.signals, layout.label, layout.device, layout.tag}
-    description.left_out = [name for c, name in enumerate(layout.names) if name and c not in used]
-    description.text = [layout.names[c] for c in layout.text]
-    description.skip(layout.unit_rows, "of units")
-    if layout.label is not None:
-        description.label = quoted(layout.names[layout.label])
-    return Reader(table, layout, options, description), options
+    used = {*roles.time, *roles.signals, *(flags.column for flags in roles.flags)}
+    named = used | {roles.milliseconds, roles.label, roles.machine, roles.device, roles.tag}
+    description.flags = [flags.name for flags in roles.flags]
+    description.left_out = [name for c, name in enumerate(roles.names) if name and c not in named]
+    description.text = [roles.names[c] for c in roles.text]
+    description.skip(roles.unit_rows, "of units")
+    if roles.label is not None:
+        description.label = quoted(roles.names[roles.label])
+    return Reader(table, roles, options, description), options
 
 
 def described(readings: Readings, options: ReadOptions) -> Readings:
-    """Add the source and the label that the options give."""
+    """Add the machine, the source and the label that the options give."""
+    if options.machine:
+        readings = readings.replaced(machine=checked_name(options.machine, "machine name"))
     if options.source:
         readings = readings.replaced(source=checked_name(options.source, "source"))
     if options.label:
@@ -165,7 +190,7 @@ def _chunks(
         yield from (described(readings, options) for readings in arranger.finish())
 
 
-def _table(source: Path | DataFrame, options: ReadOptions) -> Table:
+def _table(source: Path | DataFrame, options: ReadOptions) -> CellTable:
     if not isinstance(source, Path):
         return ArrowTable(source)
     name = source.name.casefold()
@@ -173,8 +198,12 @@ def _table(source: Path | DataFrame, options: ReadOptions) -> Table:
         return ArrowTable(source)
     if name.endswith(_WORKBOOKS):
         return Workbook(source, options.sheet)
-    if name.endswith((".xls", ".xlsb", ".ods", ".zip")):
-        raise DataError(f"{source.suffix} files are not read. Save the table as xlsx or CSV.")
+    for format_name, suffixes in _NOT_READ.items():
+        if source.suffix.casefold() in suffixes.split():
+            raise DataError(
+                f"{format_name} ({source.suffix}) is not read. Save the table as CSV, xlsx or "
+                "Parquet, or pipe its CSV into flower-ppfl ingest -"
+            )
     kind = JsonLines if name.removesuffix(".gz").endswith(_JSON_LINES) else DelimitedFile
     # Bytes that are not text matter only in a name that we keep, which is checked.
     return kind(source, options.encoding or "utf-8-sig", "surrogateescape")

@@ -8,9 +8,10 @@ from flower_ppfl.errors import DataError
 from flower_ppfl.records.names import quoted
 from flower_ppfl.records.reading.options import DecimalMark
 
-_MISSING = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "null", "none"})
+MISSING = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "null", "none"})
 _SWITCHES = {"false": 0.0, "true": 1.0, "off": 0.0, "on": 1.0}
 _NUMERIC = re.compile(r"[-+\u2212(]? *[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[-)]?")
+_WHOLE = re.compile(r"-?\d+(\.0+|,0|[.,]\d+[eE][-+]\d\d)")
 _MAYBE_GROUPED = re.compile(r"[-+\u2212]? *[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}'\s]\d{{3}})+([{mark}]\d*)?")
@@ -35,7 +36,7 @@ class Missing:
 
 
 def is_missing(cell: str) -> bool:
-    return cell.strip().casefold() in _MISSING
+    return cell.strip().casefold() in MISSING
 
 
 def is_numeric(cell: str) -> bool:
@@ -45,6 +46,19 @@ def is_numeric(cell: str) -> bool:
 
 def is_switch(cell: str) -> bool:
     return cell.strip().casefold() in _SWITCHES
+
+
+def whole(cell: str) -> str:
+    """Return a name without spaces around it, and a whole number without a fraction.
+
+    A data frame writes 1 as 1.0 once any cell of the column is empty, and NumPy as 1.000e+00.
+    """
+    text = cell.strip()
+    if _WHOLE.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
+        return (
+            text.partition(".")[0].partition(",")[0] if "e" not in text.lower() else f"{number:.0f}"
+        )
+    return text
 
 
 def parse_number(cell: str, mark: DecimalMark) -> float:

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BeforeValidator, PlainValidator, StrictBool
 
-from flower_ppfl.records.settings import Settings
+from flower_ppfl.records.settings import ConfigTable
 from flower_ppfl.records.times import microseconds
 
 DateOrder = Literal["dmy", "mdy", "ymd"]
@@ -35,6 +35,13 @@ class ReadOptions:
         The column that names the signal of each row's one value.
     device_column
         The column that names the device of each row.
+    machine_column
+        The column that names the machine of each row.
+    machine
+        The machine that the file is from. With ``machine_column``, the only one to read.
+    quality_column, good
+        A column that flags readings, if it is not recognised, and the flags that mean good.
+        A reading with another flag is missing.
     label
         One label for the whole file.
     source
@@ -71,6 +78,10 @@ class ReadOptions:
     label_column: str | None = None
     tag_column: str | None = None
     device_column: str | None = None
+    machine_column: str | None = None
+    quality_column: str | None = None
+    good: Sequence[str] | None = None
+    machine: str | None = None
     label: str | None = None
     source: str | None = None
     start: datetime | None = None
@@ -88,6 +99,8 @@ class ReadOptions:
     #: The options that the config supplied. They are meant for files in general, so a header's own
     #: zone comes first, and a label column or an ignored one may be absent.
     from_config: frozenset[str] = frozenset()
+    #: The config's classes. A column of "good" and "bad" holds labels if these are classes.
+    classes: tuple[str, ...] = ()
 
     @property
     def start_time(self) -> int | None:
@@ -103,7 +116,7 @@ def time_zone(name: object) -> tzinfo:
         raise ValueError("name a zone like Europe/Berlin") from None
 
 
-class ReadingSettings(Settings):
+class ReadingSettings(ConfigTable):
     """The ``[reading]`` table: the options that hold for all of a factory's files."""
 
     ignore: tuple[str, ...] | None = None
@@ -111,6 +124,9 @@ class ReadingSettings(Settings):
     label_column: str | None = None
     tag_column: str | None = None
     device_column: str | None = None
+    machine_column: str | None = None
+    quality_column: str | None = None
+    good: tuple[str, ...] | None = None
     timezone: Annotated[tzinfo | None, PlainValidator(time_zone)] = None
     time_format: str | None = None
     time_unit: TimeUnit | None = None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from flower_ppfl.errors import DataError
-from flower_ppfl.records.reading.layout import Layout
+from flower_ppfl.records.reading.roles import ColumnRoles
 from flower_ppfl.records.reading.table import Row
 from flower_ppfl.records.readings import Readings
 
@@ -71,7 +71,7 @@ def _from_matlab(read: Any, *arguments: Any, **options: Any) -> Any:
         ) from None
 
 
-def seu_layout(sample: Sequence[Row], signals: Sequence[str] | None) -> Layout | None:
+def seu_roles(sample: Sequence[Row], signals: Sequence[str] | None) -> ColumnRoles | None:
     """Recognise the rig's header. Its title and row count are often wrong, so neither is used."""
     starts = [cells[0].strip().casefold() for _, cells in sample[:20]]
     if "legend" not in starts or "data" not in starts:
@@ -85,7 +85,7 @@ def seu_layout(sample: Sequence[Row], signals: Sequence[str] | None) -> Layout |
         if signal.casefold() not in names:
             raise DataError(f"the rig has no signal {signal!r}, only {', '.join(names)}.")
     columns = tuple(names.index(signal.casefold()) for signal in signals or names)
-    return Layout(
+    return ColumnRoles(
         names, body[0][0], time=(), label=None, signals=columns, asked=tuple(signals or ())
     )
 

@@ -1,16 +1,18 @@
 """Times as people and loggers write them."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
 
-from dateutil import parser as any_format
+import numpy as np
+from numpy.typing import NDArray
 
 from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.records.names import quoted
+from flower_ppfl.records.reading.hours import split_hours
 from flower_ppfl.records.reading.options import DateOrder, ReadOptions, TimeUnit
-from flower_ppfl.records.reading.table import Typed
+from flower_ppfl.records.reading.table import Duration, Typed
 from flower_ppfl.records.times import (
     EARLIEST,
     LATEST,
@@ -25,6 +27,11 @@ _COMPACT = re.compile(r"(19|20)\d{6}(\d{4}|\d{6})?")
 _DATE = re.compile(r"(\d{1,4})([./ -])(\d{1,2})\2(\d{1,4})(?!\d)[ T,_]*(.*)")
 # Parsers would take 08.30 for a fraction of a second, and 08-30 for an offset.
 _ODD_CLOCK = re.compile(r"^(\d{1,2})([-._])(\d\d)(?:\2(\d\d))?")
+_LENGTH = re.compile(r"(?:(\d{1,6}) days?,? )?(\d{1,6}):([0-5]\d):([0-5]\d(?:[.,]\d{1,9})?)")
+_PLAIN_CLOCK_FORMAT = re.compile(r"[^:]*%[HI]:%M(:%S([.,]%f)?)?( ?%[pz])*")
+_DAY = 86_400 * SECOND
+# As in POSIX, a year of two digits lies from 1969 to 2068.
+_FIRST_SHORT_YEAR = "69"
 _MONTH = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
 # Unix times of 1990 to 2100, in seconds. In any other unit they fall outside this range.
 _UNIX_TIMES = (631_152_000, 4_102_444_800)
@@ -52,7 +59,7 @@ class TimeColumn:
     """Reads one column of times, in order. It guesses nothing that the column leaves open.
 
     ``cells`` gives the whole column again, for when one date alone is ambiguous. ``unit_cell`` is
-    what stands below the name in a row of units.
+    what stands below the name in a row of units. In an ``elapsed`` column, 1:30:00 is a length.
     """
 
     def __init__(
@@ -61,6 +68,7 @@ class TimeColumn:
         cells: Callable[[], Iterable[str]],
         *,
         unit_cell: str = "",
+        elapsed: bool = False,
         options: ReadOptions | None = None,
         date_order: DateOrder | None = None,
     ) -> None:
@@ -77,6 +85,9 @@ class TimeColumn:
         self._order_used: DateOrder | None = None
         #: The zone in which clock times have been read, if any lacked an offset.
         self.zone_used: tzinfo | None = None
+        #: Whether any had an offset other than 0.
+        self.offsets = False
+        self._lengths = elapsed
         self._series: Hashable = None
         self._previous: dict[Hashable, tuple[int, bool | None]] = {}
 
@@ -91,11 +102,63 @@ class TimeColumn:
             facts.append("with the offsets that they have")
         return ", ".join(filter(None, facts))
 
+    def parse_all(
+        self, cells: Sequence[str], series: Sequence[Hashable] | None
+    ) -> NDArray[np.int64] | None:
+        """Read a run of plain times at once. With None, each of them needs `parse`."""
+        before = dict(self._previous)
+        try:
+            times = self._counts(cells) if self._parse == self._parse_count else self._clocks(cells)
+        except (DataError, ValueError):
+            times = None
+        self._previous = before
+        if times is None or not EARLIEST <= times.min() <= times.max() < LATEST:
+            return None
+        if self.zone_used not in (None, UTC):
+            last = dict(zip(series, times.tolist(), strict=True)) if series else {None: times[-1]}
+            self._previous |= {key: (int(time), None) for key, time in last.items()}
+        return times
+
+    def _counts(self, cells: Sequence[str]) -> NDArray[np.int64] | None:
+        # Up to this length, a double is exact to well within a microsecond.
+        if max(map(len, cells)) > 17 or "_" in "".join(cells) or self._format:
+            return None
+        counts = np.array(cells, dtype=np.float64) * float(self._unit)
+        low, high = (0, 2**52) if self._elapsed else np.multiply(_UNIX_TIMES, SECOND)
+        if (
+            not low <= counts.min() <= counts.max() < high
+            or abs(counts - counts.round()).max() > 0.3
+        ):
+            return None
+        return counts.round().astype(np.int64) + ((self._start or 0) if self._elapsed else 0)
+
+    def _clocks(self, cells: Sequence[str]) -> NDArray[np.int64] | None:
+        if self._lengths or (self._format and not _PLAIN_CLOCK_FORMAT.fullmatch(self._format)):
+            return None
+        if (split := split_hours(cells)) is None:
+            return None
+        texts, lengths, past = split
+        hours = {text: self.parse(type(cells[0])(text)) for text in dict.fromkeys(texts)}
+        if self.zone_used not in (None, UTC):
+            # When the clocks change, only the order of the rows says which hour is meant.
+            for day in {hour // _DAY for hour in hours.values()}:
+                near = (as_datetime((day + n) * _DAY).astimezone(self._zone) for n in (-1, 2))
+                if len({moment.utcoffset() for moment in near}) > 1:
+                    return None
+        times: NDArray[np.int64] = np.repeat([hours[text] for text in texts], lengths) + past
+        return times
+
     def parse(self, cell: str, series: Hashable = None) -> int:
         """Read the next time of a ``series``: one of the devices or tags that share the column."""
         self._series = series
         try:
-            if self._format and not (isinstance(cell, Typed) and "-" in cell):
+            if isinstance(cell, Duration):
+                time = self._after_start(Decimal(cell))
+            elif self._lengths and (length := _LENGTH.fullmatch(cell.strip())):
+                days, hours, minutes = (int(part or 0) for part in length.group(1, 2, 3))
+                seconds = Decimal(length[4].replace(",", "."))
+                time = self._after_start(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
+            elif self._format and not (isinstance(cell, Typed) and "-" in cell):
                 time = self._zoned(datetime.strptime(cell.strip(), self._format))
             else:
                 time = self._parse(cell.strip())
@@ -112,6 +175,15 @@ class TimeColumn:
                 "check --date-order, give --time-format, or remove the row."
             )
         return time
+
+    def _after_start(self, seconds: Decimal) -> int:
+        if self._start is None:
+            raise DataError(
+                f"the column {quoted(self._name)} holds elapsed times. Give --start with the "
+                "moment that 0 stands for."
+            )
+        self._counted = f"as time since {format_time(self._start)}"
+        return self._start + round(seconds * SECOND)
 
     def _parse_first(self, cell: str) -> int:
         if not _COUNT.fullmatch(cell) or (_COMPACT.fullmatch(cell) and not self._unit_name):
@@ -182,6 +254,7 @@ class TimeColumn:
 
     def _zoned(self, moment: datetime) -> int:
         if moment.tzinfo is not None:
+            self.offsets = self.offsets or bool(moment.utcoffset())
             return microseconds(moment)
         self.zone_used = self._zone
         if self._zone is UTC:
@@ -205,7 +278,8 @@ class TimeColumn:
         if date := _date(cell):
             self._order_used = self._order_of(date)
             parts = dict(zip(self._order_used, date.group(1, 3, 4), strict=True))
-            year = f"20{parts['y']}" if len(parts["y"]) == 2 else parts["y"]
+            if len(year := parts["y"]) == 2:
+                year = ("20" if year < _FIRST_SHORT_YEAR else "19") + year
             day = f"{year}-{parts['m']:0>2}-{parts['d']:0>2}"
             datetime.fromisoformat(day)  # dateutil would swap an impossible day and month.
             clock = _ODD_CLOCK.sub(lambda c: f"{c[1]}:{c[3]}:{c[4] or '00'}", date[5])
@@ -218,6 +292,8 @@ class TimeColumn:
             raise ValueError
         if len(cell) > 100:
             raise ValueError
+        from dateutil import parser as any_format
+
         # dateutil reads "GMT+2" as POSIX does, two hours behind, which no logger means.
         cell = re.sub(r"(GMT|UTC)(?=[-+])", "", cell)
         one, other = (

@@ -8,9 +8,10 @@ from itertools import takewhile
 
 from flower_ppfl.errors import DataError
 from flower_ppfl.records.names import folded, listed, quoted
-from flower_ppfl.records.reading.numbers import Missing, is_missing, is_numeric, is_switch
+from flower_ppfl.records.reading.flags import Flags, flag_rule, flagged_name
+from flower_ppfl.records.reading.numbers import Missing, is_missing, is_numeric, is_switch, whole
 from flower_ppfl.records.reading.options import ReadOptions
-from flower_ppfl.records.reading.table import NoRowsError, Row
+from flower_ppfl.records.reading.table import Duration, NoRowsError, Row
 
 _TIME_NAME = re.compile(
     r"((date[/&]?)?(time|timestamp)|(unix|epoch|elapsed)(time|timestamp)?)"
@@ -27,7 +28,12 @@ _SERIES_NAME = re.compile(
 )
 _ID_NAME = re.compile(r"(.*[\W_])?(?i:id)|.*[a-z]I[Dd]")
 _REMARK_NAME = re.compile(r"quality|comments?|remarks?|notes?|message")
-_VALUE_NAME = re.compile(r"(float|numeric|double)?val(ue)?|reading")
+_VALUE_NAME = re.compile(r"(float|numeric|double|var|tag)?val(ue)?|reading|payload")
+_MILLISECONDS_NAME = re.compile(r"millis|milliseconds?|msecs?")
+_ELAPSED_NAME = re.compile(r"elapsed|duration|runtime")
+# WinCC notes in its log when it stopped, and how many rows there are.
+_WINCC_NOTE = re.compile(r"\$RT_[A-Z]+\$")
+_NESTED = re.compile(r"[\[{].*\d.*[\]}]", re.DOTALL)
 _DATE_LIKE = re.compile(
     r"\d{1,4}([./-])\d{1,2}\1\d{1,4}|\d{8}T\d|(\w+,? )?\d{1,2}[ -][A-Za-z]{3,9}[ -]\d{2,4}"
     r"|\d\d? \d\d? \d{4}|\d{4} \d\d? \d\d?\b"
@@ -39,7 +45,7 @@ _STARTS_AS_NUMBER = re.compile(r"[-+\u2212(<>~]?[.,]?\d|#[A-Z#]|[-+]?inf(inity)?
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnRoles:
     """Column numbers by role. A time may be spread over a date column and a clock column."""
 
     names: list[str]
@@ -49,21 +55,27 @@ class Layout:
     signals: tuple[int, ...]
     device: int | None = None
     tag: int | None = None
+    machine: int | None = None
+    #: A column with the milliseconds that the time lacks.
+    milliseconds: int | None = None
+    #: The time is a length of time, written like a time of day.
+    elapsed: bool = False
+    flags: tuple[Flags, ...] = ()
     #: The signals as the user spelt them.
     asked: tuple[str, ...] = ()
     #: Columns of text that are left out unasked.
     text: tuple[int, ...] = ()
     #: Columns that are left out because the first rows have no number there.
     unused: tuple[int, ...] = ()
-    #: Columns that may tell devices or tags apart, and whether their name says so.
+    #: Columns that may tell machines or tags apart, and whether their name says so.
     watched: dict[int, bool] = field(default_factory=dict)
     unit_rows: int = 0
     #: What the rows of units say about the time.
     time_unit: str = ""
 
 
-def find_layout(sample: Sequence[Row], options: ReadOptions, *, headed: bool) -> Layout:
-    """Work out the layout from a table's first rows and the column names that the user gave."""
+def find_roles(sample: Sequence[Row], options: ReadOptions, *, headed: bool) -> ColumnRoles:
+    """Work out the columns' roles from a table's first rows and the names that the user gave."""
     if not sample:
         raise NoRowsError("the file is empty.")
     header = 0 if headed else _find_header(sample)
@@ -80,6 +92,11 @@ def find_layout(sample: Sequence[Row], options: ReadOptions, *, headed: bool) ->
     device, tag = (
         _named(names, x) if x else None for x in (options.device_column, options.tag_column)
     )
+    optional = "machine_column" in options.from_config and bool(options.machine)
+    machine = next(iter(_given(names, [options.machine_column or ""], optional=optional)), None)
+    quality = _given(
+        names, [options.quality_column or ""], optional="quality_column" in options.from_config
+    )
     labels = _given(
         names, [options.label_column or ""], optional="label_column" in options.from_config
     )
@@ -89,15 +106,20 @@ def find_layout(sample: Sequence[Row], options: ReadOptions, *, headed: bool) ->
     ignored = _given(
         names, _rejoined(names, options.ignore), optional="ignore" in options.from_config
     )
-    free = [c for c in range(len(names)) if c not in (*wanted, *ignored, device, tag, label)]
+    taken = {*wanted, *ignored, *quality, machine, device, tag, label}
+    free = [c for c in range(len(names)) if c not in taken]
     if options.time_column:
         both = "," in options.time_column and not _matching(names, options.time_column)
         parts = options.time_column.split(",") if both else [options.time_column]
         time = tuple(_named(names, name) for name in parts)
     else:
-        time = _time_columns(names, columns, free)
+        durations = [c for c, cell in enumerate(body[0][1]) if isinstance(cell, Duration)]
+        time = _time_columns(names, columns, free) or tuple(c for c in durations if c in free)[:1]
+    milliseconds = _milliseconds_column(names, columns, free, time)
     # A column without a name is a data frame's row numbers, if it comes first.
-    free = [c for c in free if c not in time and (names[c] or c > 0)]
+    free = [c for c in free if c not in (*time, milliseconds) and (names[c] or c > 0)]
+    flagged = dict.fromkeys(quality, ()) | _flag_columns(names, columns, free, wanted, options)
+    free = [c for c in free if c not in flagged]
     missing = Missing(options.missing)
     text = [
         c for c in free if not _holds_numbers([x for x in columns[c] if not missing.is_word(x)])
@@ -111,6 +133,8 @@ def find_layout(sample: Sequence[Row], options: ReadOptions, *, headed: bool) ->
     remarks = [c for c in text if not names[c] or _REMARK_NAME.fullmatch(folded(names[c]))]
     watched = [c for c in free if c in text or c in empty or _ID_NAME.fullmatch(names[c])]
     signals = wanted or tuple(c for c in free if c not in (*series, *text, *empty))
+    if not wanted:
+        _refuse_nested(names, columns, text)
     if tag is not None:
         signals = _value_column(names, signals)
     if not signals:
@@ -118,7 +142,7 @@ def find_layout(sample: Sequence[Row], options: ReadOptions, *, headed: bool) ->
     if nameless := [c + 1 for c in signals if not names[c]]:
         raise DataError(f"column {nameless[0]} has numbers but no name. Name it in the header.")
     unused = [] if wanted or tag is not None else [c for c in text + empty if c not in remarks]
-    return Layout(
+    return ColumnRoles(
         names,
         body[0][0],
         time,
@@ -126,6 +150,14 @@ def find_layout(sample: Sequence[Row], options: ReadOptions, *, headed: bool) ->
         signals,
         device,
         tag,
+        machine,
+        milliseconds,
+        elapsed=len(time) == 1 and bool(_ELAPSED_NAME.search(folded(names[time[0]]))),
+        flags=tuple(
+            Flags(c, names[c], own, flag_rule(names[c], columns[c], options.good))
+            for c, only in flagged.items()
+            if (own := tuple(s for s in signals if s in only or not only))
+        ),
         asked=tuple(asked),
         text=tuple(text if label is None or not wanted else ()),
         unused=tuple(unused),
@@ -143,7 +175,11 @@ def find_layout(sample: Sequence[Row], options: ReadOptions, *, headed: bool) ->
 
 def is_aside(cells: list[str], names: list[str]) -> bool:
     """Tell whether a row is a comment, or the header again as in logs that were joined."""
-    if cells[0].startswith(("#", "//")) and _filled(cells) < max(2, _filled(names)):
+    if cells[0].startswith(("#", "//")) and (
+        _filled(cells) < max(2, _filled(names)) or not any(map(_is_value, cells))
+    ):
+        return True
+    if _WINCC_NOTE.fullmatch(cells[0]):
         return True
     return cells[0].lstrip("# ").strip() == names[0] and [c.strip() for c in cells[1:]] == names[1:]
 
@@ -162,9 +198,9 @@ def _find_header(sample: Sequence[Row]) -> int:
         key=lambda n: (counts[n] < 2 and _filled(rows[n]) < width, n),
     )
     candidates = {
-        n: (min(_filled(cells), width), any(map(_is_time_name, cells)), _filled(cells), -n)
+        n: (min(_filled(cells), width), any(map(is_time_name, cells)), _filled(cells), -n)
         for n, cells in enumerate(rows[:first])
-        if not counts[n] or (any(map(_is_time_name, cells)) and not any(map(_is_date, cells)))
+        if not counts[n] or (any(map(is_time_name, cells)) and not any(map(_is_date, cells)))
     }
     if not candidates:
         raise DataError(
@@ -183,7 +219,7 @@ def _has_row_names(body: Sequence[Row], names: list[str]) -> bool:
 
 
 def _time_columns(names: list[str], columns: list[list[str]], free: list[int]) -> tuple[int, ...]:
-    named = [c for c in free if _is_time_name(names[c])]
+    named = [c for c in free if is_time_name(names[c])]
     dates = [c for c in free if any(map(_is_date, columns[c][:10]))]
     clocks = [c for c in free if any(map(_CLOCK_LIKE.match, columns[c][:10]))]
     beside = dates[0] + 1 if dates and not any(":" in cell for cell in columns[dates[0]]) else -1
@@ -204,6 +240,8 @@ def _time_columns(names: list[str], columns: list[list[str]], free: list[int]) -
             "Choose one with --time-column."
         )
     if clocks and not found:
+        if _ELAPSED_NAME.search(folded(names[clocks[0]])):
+            return (clocks[0],)
         raise DataError(f"{quoted(names[clocks[0]])} has times of day but no dates. Add the dates.")
     if not found or any(":" in cell for cell in columns[found[0]]):
         return tuple(found)
@@ -217,6 +255,53 @@ def _time_columns(names: list[str], columns: list[list[str]], free: list[int]) -
             "--time-column A,B and --time-format."
         )
     return tuple(found)
+
+
+def _milliseconds_column(
+    names: list[str], columns: list[list[str]], free: list[int], time: tuple[int, ...]
+) -> int | None:
+    """Some historians write times to the second, and the rest in a column of its own."""
+    clocks = [cell for part in time for cell in columns[part] if ":" in cell]
+    if not clocks or any(re.search(r":\d\d[.,]\d", cell) for cell in clocks):
+        return None
+    for c in free:
+        # Far from the time, "ms" is more likely a signal. A count past 999 is an uptime.
+        name, fits = folded(names[c]), all(len(whole(cell)) < 4 for cell in columns[c])
+        named = _MILLISECONDS_NAME.fullmatch(name) or (name == "ms" and c == max(time) + 1)
+        if c not in time and (name == "millitm" or (named and fits)):
+            return c
+    return None
+
+
+def _flag_columns(
+    names: list[str],
+    columns: list[list[str]],
+    free: list[int],
+    wanted: tuple[int, ...],
+    options: ReadOptions,
+) -> dict[int, tuple[int, ...]]:
+    """Find the columns of quality flags, each with its own signal's, or () if it is for all."""
+    by_name = {_without_unit(names[c]): c for c in (*free, *wanted)}
+    by_name |= {re.sub(r"\W*val(ue)?$", "", name): c for name, c in by_name.items()}
+    found: dict[int, tuple[int, ...]] = {}
+    for c in free:
+        signal = flagged_name(names[c], columns[c], options)
+        if signal in ("", "opc", "data", "tag", "value"):
+            found[c] = ()
+        elif signal in by_name:
+            found[c] = (by_name[signal],)
+    # Several columns of one name each follow their signal.
+    uses = Counter(folded(names[c]) for c in found)
+    return {c: (c - 1,) if uses[folded(names[c])] > 1 else own for c, own in found.items()}
+
+
+def _refuse_nested(names: list[str], columns: list[list[str]], text: list[int]) -> None:
+    for c in text:
+        if nested := next(filter(_NESTED.fullmatch, columns[c]), None):
+            raise DataError(
+                f"the column {quoted(names[c])} holds nested values, like {quoted(nested)}. Give "
+                "each reading a column or key of its own, or leave it out with --ignore."
+            )
 
 
 def _is_dotted_clock(cells: list[str]) -> bool:
@@ -236,7 +321,7 @@ def _label_column(
 def _names_series(name: str, cells: list[str], text: bool) -> bool:
     """A column of numbers called "sensor" is a signal, and one called "machine" is not."""
     found = _SERIES_NAME.fullmatch(folded(name))
-    numbered = re.fullmatch(_MACHINE, folded(name)) and all(map(str.isdigit, cells))
+    numbered = re.fullmatch(_MACHINE, folded(name)) and not any("." in c for c in cells)
     return bool(found and (found[2] or text or numbered))
 
 
@@ -296,7 +381,7 @@ def _without_unit(name: str) -> str:
     return re.sub(r"[(\[].*", "", folded(name.lstrip("# ")))
 
 
-def _is_time_name(cell: str) -> bool:
+def is_time_name(cell: str) -> bool:
     return _TIME_NAME.fullmatch(_without_unit(cell)) is not None
 
 
