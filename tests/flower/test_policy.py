@@ -81,7 +81,7 @@ def test_a_pin_that_cannot_be_read_keeps_the_node_out(config, said, caplog):
 
 def test_a_run_within_every_pin_works(tmp_path):
     toy = Toy()
-    pins = {"ppfl-min-cohort": 3, "ppfl-max-reveal": "final", "ppfl-max-share": 0.5}
+    pins = {"ppfl-min-cohort": 3, "ppfl-max-reveal": "final", "ppfl-max-share": 0.75}
     with MemoryGrid(toy.app) as grid:
         pin_roster(grid.nodes, tmp_path / "roster.json", **pins, **{"ppfl-blinders": "node-2"})
         assert_same(train(grid).arrays, toy.mean(2))

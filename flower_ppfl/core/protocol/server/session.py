@@ -1,4 +1,4 @@
-"""A session from top to bottom. It holds every rule on what the server may read."""
+"""A session from top to bottom."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.core.protocol.server import groups, key_holders, unblinding, verdicts
 from flower_ppfl.core.protocol.server.collector import UploadCollector
 from flower_ppfl.core.protocol.server.context import Server
-from flower_ppfl.core.protocol.server.ending import end_session
+from flower_ppfl.core.protocol.server.ending import Ending, disclosed
 from flower_ppfl.core.protocol.server.lanes import FirstWidth
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.phases import Job, PhaseFailed, Spoiled, Tally
@@ -42,7 +42,7 @@ class Session:
         self._evaluates_again = not server.training.newest.finished
         """A resumed run may repeat the evaluation that the last one did not finish."""
         self._first_width = FirstWidth()
-        self._ended: set[Peer] = set()
+        self._ending = Ending(server)
 
     # Before a round.
 
@@ -73,7 +73,7 @@ class Session:
         if not server.hidden and training.newest.model.aggregate:  # The run has loosened `reveal`.
             verdicts.verify(server)
             if training.good.model.aggregate:
-                training.replace_good(self._disclose(training.good.model), same_values=True)
+                training.replace_good(disclosed(server, training.good.model), same_values=True)
 
     def trainers(self, needed: int = 0) -> list[Peer]:
         """Return the nodes that can work, once there are enough."""
@@ -145,15 +145,14 @@ class Session:
         training = self.training
         if arrays is None or training.mean is not None:
             training.commit(arrays)
-        else:
-            if not self.server.hidden:
-                training.replace_good(arrays)
-            elif not training.newest.model.holds(arrays):
-                raise ConfigError(
-                    "The strategy sends a model of its own, but nodes take no plain model except "
-                    "the initial one. Send the model as it was given: to start from another, pass "
-                    'that to start(). To change it in any round, pass reveal="every-round".'
-                )
+        elif not self.server.hidden:
+            training.replace_good(arrays)
+        elif not training.newest.model.holds(arrays):
+            raise ConfigError(
+                "The strategy sends a model of its own, but nodes take no plain model except the "
+                "initial one. Send the model as it was given: to start from another, pass that to "
+                'start(). To change it in any round, pass reveal="every-round".'
+            )
 
     def decline(self, problem: str) -> Round | None:
         """Reject the round just played and return it, unless nodes have been sent its model."""
@@ -214,38 +213,19 @@ class Session:
 
     def reveal(self) -> Arrays:
         """Settle the final model, close the key over it, and read it. No training can follow."""
-        server, training = self.server, self.training
-        assert server.terms.reveal is not m.Reveal.NEVER
-        self._settle_final()
-        if (arrays := training.read(final := training.final)) is None:
-            closures = key_holders.close(server, final.model) if server.hidden else ()
-            arrays = training.revealed = self._disclose(final.model, closures)
-        return arrays
+        self.accept()
+        self.flush()
+        return self._ending.reveal()
 
     def finish(self) -> None:
         """Have the nodes keep the final model, and reveal it if ``reveal`` says so."""
-        training, key = self.training, self.training.key
         self.flush()
         self.finish_round()
-        self._require_success()
-        if training.newest.round:
-            # Under "never", the nodes' check of the last model can go with the hand-over.
-            if self.server.terms.reveal is not m.Reveal.NEVER:
-                self.reveal()
-            elif self.server.settings.keep_best:
-                self._settle_final()
-            self._hand_over()
-            self._require_success()
-        if key and key.stage is not Stage.CLOSED:
-            closed = training.revealed is not None and self.server.hidden
-            key.stage = Stage.CLOSED if closed else Stage.FINISHED
+        self._ending.finish()
 
     def end(self, *, wait: bool = True) -> None:
         """Have every node that worked or blinded erase the session's secrets."""
-        involved = {peer for peer in self.server.directory.known if peer.took_part}
-        end_session(
-            self.server, (involved | self.server.enrolment.issuers) - self._ended, wait=wait
-        )
+        self._ending.erase_secrets(wait=wait)
 
     # The steps of the above.
 
@@ -284,29 +264,6 @@ class Session:
             f"again, resume with num_rounds={self.training.newest.round}. To train on, drop "
             "resume, and start a new training from that model."
         )
-
-    def _settle_final(self) -> None:
-        """Have the last round judged, and store which model the run ends on."""
-        self.accept()
-        self.flush()
-        self._require_success()
-        verdicts.verify(self.server)
-        self._require_success()
-        self._choose_final()
-        self.training.final_id = self.training.final.model.id
-        self.training.save()
-
-    def _choose_final(self) -> None:
-        training, criterion = self.training, self.server.settings.keep_best
-        if training.final_id or not criterion:
-            return
-        if training.best is None:
-            raise TrainingError(
-                f"No round has a federated evaluation whose {criterion.metric!r} is a number, so "
-                "none is best. To end on the last model, resume without keep_best."
-            )
-        logger.info("Round %d has the best %r.", training.best.round, criterion.metric)
-        training.final_id = training.best.model.id
 
     def _open(self, answered: Unblinding) -> tuple[GlobalModel, Arrays | None]:
         """Return the aggregate, and its values where the server reads every round's."""
@@ -359,38 +316,3 @@ class Session:
         logger.warning(
             "Round %d has no federated evaluation, as %s.", tally.job.round, tally.problem
         )
-
-    def _require_success(self) -> None:
-        if failed := self.training.last_failure:
-            raise TrainingError(
-                f"The last round, {failed.number}, failed, because {failed.problem}."
-            )
-
-    def _disclose(self, model: GlobalModel, closures: tuple[m.Signed, ...] = ()) -> Arrays:
-        try:
-            return key_holders.disclose(self.server, model, closures)
-        except PhaseFailed as failure:
-            raise TrainingError(f"The model stays encrypted: {failure}.") from None
-
-    def _hand_over(self) -> None:
-        """Offer the final model to every node that took part, and name those that lack it."""
-        training, directory = self.training, self.server.directory
-        members = training.members or set()
-        known = [peer for peer in directory.known if peer.greeting and peer.identity in members]
-        if absent := [peer for peer in known if not (peer.ready or peer.standing.silent)]:
-            directory.refresh(awaited=absent)
-        peers = [peer for peer in directory.ready if peer.identity in members]
-        try:
-            self._ended = verdicts.hand_over(self.server, training.final, peers, end=True)
-        except TrainingError as error:
-            if training.read(training.final) is None:
-                raise
-            logger.warning("Only the server has the final model. %s", error)
-        lacking = members - {peer.identity for peer in self._ended}
-        if lacking and training.key and not training.last_failure:
-            logger.warning(
-                "These nodes took part and lack the final model: %s. To offer it again, run with "
-                'resume="%s" and the same num_rounds.',
-                ", ".join(sorted(map(self.server.settings.name_of, lacking))),
-                training.key.id,
-            )

@@ -227,6 +227,11 @@ class Training:
         self.good = replace(good, model=model, evaluation=good.evaluation if same_values else {})
         self.save()
 
+    def end_on(self, final: Snapshot) -> None:
+        """Store the choice, so that a run which resumes the end makes the same."""
+        self.final_id = final.model.id
+        self.save()
+
     def note_member(self, identity: bytes) -> None:
         if self.members is not None:
             self.members.add(identity)
