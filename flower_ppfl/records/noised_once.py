@@ -19,7 +19,7 @@ from flower_ppfl.records.reading.options import ReadOptions
 from flower_ppfl.records.readings import Readings
 from flower_ppfl.records.schema import Tables
 from flower_ppfl.records.store import parse_readings
-from flower_ppfl.records.times import EARLIEST, LATEST, SECOND, as_datetime
+from flower_ppfl.records.times import DAY, EARLIEST, LATEST, as_datetime
 from flower_ppfl.records.writer import Writer
 
 _OPTIONS = (
@@ -34,7 +34,6 @@ _OPTIONS = (
 )
 _TWICE = "so its readings would be noised twice"
 _NEW_DB = "a new --db, which the ledger charges"
-_DAY = 86_400 * SECOND
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class NoisedFile:
         fields = {**vars(self), "zone": str(readings.zone) if local else ""}
         query = writer.own(table, "id", "earliest", "latest").filter_by(**fields)
         if not self.file:  # A stream gets one row for as long as it runs on.
-            query = query.where(table.c.latest.between(earliest - _DAY, latest))
+            query = query.where(table.c.latest.between(earliest - DAY, latest))
         if row := writer.connection.execute(query.limit(1)).first():
             ends = {"earliest": min(earliest, row.earliest), "latest": max(latest, row.latest)}
             writer.connection.execute(table.update().filter_by(id=row.id).values(ends))
@@ -86,6 +85,8 @@ def require_not_noised(writer: Writer, readings: Readings, file: NoisedFile) -> 
         writer.feed.checked = True
     _require_same_zone(writer, readings)
     _require_same_naming(writer, readings)
+    if readings.misread:
+        _require_none_misread(writer, readings.keys()[1], readings.misread)
 
 
 def _require_same_steps(writer: Writer) -> None:
@@ -138,6 +139,22 @@ def _require_same_zone(writer: Writer, readings: Readings) -> None:
         raise DataError(
             f"a log of the device {writer.device!r} with these clock times was ingested in the "
             f"time zone {zone}, {_TWICE}. Give that --timezone, or {_NEW_DB}."
+        )
+
+
+def _require_none_misread(writer: Writer, keys: Any, shift: tuple[int, int]) -> None:
+    """Refuse rows that release 0.2 may have noised under other times."""
+
+    def earlier(tables: Tables) -> Select[Any]:
+        table = tables.records.c
+        near = table.position.between(int(keys.min()) + shift[0], int(keys.max()) + shift[1])
+        query = select(table.id).where(table.machine == "", table.device == writer.device, near)
+        return query.where(table.source == "", table.noised == 1, table.origin == 0).limit(1)
+
+    if writer.select(earlier):
+        raise DataError(
+            "an earlier release noised this log without its milliseconds or in the wrong century, "
+            f"{_TWICE}. Give only later readings, or use {_NEW_DB}."
         )
 
 

@@ -88,6 +88,8 @@ class Readings:
         self.zone: tzinfo | None = None
         #: Some times came with an offset from UTC, so their source works in a local time.
         self.offsets = times is not None and _has_offsets(times)
+        #: If release 0.2 read these rows' times otherwise: by how much later, at least and at most.
+        self.misread: tuple[int, int] | None = None
         #: The device that a file's device column names for these rows.
         self.device: str | None = None
         #: For each row, whether it may be half written: `WHOLE`, `UNENDED` or `SHORT`.

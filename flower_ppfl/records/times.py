@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from flower_ppfl.errors import DataError
 
 SECOND = 1_000_000
+DAY = 86_400 * SECOND
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _NAIVE_EPOCH = datetime(1970, 1, 1)
 _MICROSECOND = timedelta(microseconds=1)

@@ -107,3 +107,12 @@ def test_windows_train_with_their_later_labels(tmp_path, db):
     data = load_dataset(tmp_path, db=db)
     assert data.x.ravel().tolist() == [1.5, 3.5, 5.5, 7.5, 9.5]
     assert data.y.tolist() == [0, 0, 0, 1, 1]
+
+
+def test_a_log_that_was_noised_without_its_milliseconds_is_not_noised_again(ingest, node):
+    restore("noised-v2", node)
+    content = "time,Millitm,x,label\n" + "".join(
+        f"2025-03-01 08:{n}0:00,250,1,ok\n" for n in (0, 1)
+    )
+    assert "noised twice" in ingest(content, "--timezone", "Europe/Berlin", status=2)
+    assert "stored 1 record" in ingest(content.replace("03-01", "03-02"), name="later.csv")

@@ -36,6 +36,7 @@ from flower_ppfl.records.reading.table import (
 )
 from flower_ppfl.records.reading.time_column import TimeColumn
 from flower_ppfl.records.readings import SHORT, UNENDED, WHOLE, Readings
+from flower_ppfl.records.times import DAY, SECOND
 
 MAX_SERIES = 10_000
 _ROWS_COMPARED = 20
@@ -172,6 +173,7 @@ class Reader:
             lines=columns.lines,
             zone=self._times.zone_used,
             offsets=self._times.offsets,
+            misread=self._misread(),
             label_last=roles.label == len(roles.names) - 1,
         )
         chunk = Chunk(readings, series)
@@ -180,6 +182,12 @@ class Reader:
         self._position += len(lines)
         self._description.flagged += sum(int(flagged.sum()) for flagged in bad.values())
         yield chunk
+
+    def _misread(self) -> tuple[int, int] | None:
+        """Release 0.2 put all two-digit years after 2000, and left out a column of milliseconds."""
+        if self._times.last_century:
+            return 36_523 * DAY, 36_526 * DAY
+        return None if self._roles.milliseconds is None else (-SECOND + 1, 0)
 
     def _only(self, columns: Columns, c: int, wanted: Callable[[str], bool], why: str) -> Columns:
         cells = columns.cells.get(c, ())

@@ -14,6 +14,7 @@ from flower_ppfl.records.reading.hours import split_hours
 from flower_ppfl.records.reading.options import DateOrder, ReadOptions, TimeUnit
 from flower_ppfl.records.reading.table import Duration, Typed
 from flower_ppfl.records.times import (
+    DAY,
     EARLIEST,
     LATEST,
     SECOND,
@@ -29,7 +30,6 @@ _DATE = re.compile(r"(\d{1,4})([./ -])(\d{1,2})\2(\d{1,4})(?!\d)[ T,_]*(.*)")
 _ODD_CLOCK = re.compile(r"^(\d{1,2})([-._])(\d\d)(?:\2(\d\d))?")
 _LENGTH = re.compile(r"(?:(\d{1,6}) days?,? )?(\d{1,6}):([0-5]\d):([0-5]\d(?:[.,]\d{1,9})?)")
 _PLAIN_CLOCK_FORMAT = re.compile(r"[^:]*%[HI]:%M(:%S([.,]%f)?)?( ?%[pz])*")
-_DAY = 86_400 * SECOND
 # As in POSIX, a year of two digits lies from 1969 to 2068.
 _FIRST_SHORT_YEAR = "69"
 _MONTH = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
@@ -87,6 +87,8 @@ class TimeColumn:
         self.zone_used: tzinfo | None = None
         #: Whether any had an offset other than 0.
         self.offsets = False
+        #: Whether any had a year of two digits that lies before 2000.
+        self.last_century = False
         self._lengths = elapsed
         self._series: Hashable = None
         self._previous: dict[Hashable, tuple[int, bool | None]] = {}
@@ -141,8 +143,8 @@ class TimeColumn:
         hours = {text: self.parse(type(cells[0])(text)) for text in dict.fromkeys(texts)}
         if self.zone_used not in (None, UTC):
             # When the clocks change, only the order of the rows says which hour is meant.
-            for day in {hour // _DAY for hour in hours.values()}:
-                near = (as_datetime((day + n) * _DAY).astimezone(self._zone) for n in (-1, 2))
+            for day in {hour // DAY for hour in hours.values()}:
+                near = (as_datetime((day + n) * DAY).astimezone(self._zone) for n in (-1, 2))
                 if len({moment.utcoffset() for moment in near}) > 1:
                     return None
         times: NDArray[np.int64] = np.repeat([hours[text] for text in texts], lengths) + past
@@ -280,6 +282,7 @@ class TimeColumn:
             parts = dict(zip(self._order_used, date.group(1, 3, 4), strict=True))
             if len(year := parts["y"]) == 2:
                 year = ("20" if year < _FIRST_SHORT_YEAR else "19") + year
+                self.last_century = self.last_century or year < "2000"
             day = f"{year}-{parts['m']:0>2}-{parts['d']:0>2}"
             datetime.fromisoformat(day)  # dateutil would swap an impossible day and month.
             clock = _ODD_CLOCK.sub(lambda c: f"{c[1]}:{c[3]}:{c[4] or '00'}", date[5])
