@@ -13,12 +13,13 @@ app = ClientApp(mods=[BlindedPaillierMod(sums=["query"])])
 @app.query()
 def query(message: Message, context: Context) -> Message:
     readings = load_temperatures(int(context.node_config["partition-id"]))
-    edges = np.array(message.content.config_records["config"]["bin-edges"])
+    config = message.content.config_records["config"]
+    edges, centred = np.array(config["bin-edges"]), readings - np.array(config["centre"])
     figures = {
         "count": len(readings),
         "histogram": np.histogram(readings, edges)[0].tolist(),
-        "sum": float(readings.sum()),
-        "sum-of-squares": float((readings**2).sum()),
+        "sum": float(centred.sum()),
+        "sum-of-squares": float((centred**2).sum()),
     }
     return Message(RecordDict({"temperature": MetricRecord(figures)}), reply_to=message)
 

@@ -21,12 +21,16 @@ def main(grid: Grid, context: Context) -> None:
             break
         time.sleep(1)
 
-    question = RecordDict({"config": ConfigRecord({"bin-edges": EDGES})})
-    sums = secure_sum(grid, [Message(question, node_id, "query") for node_id in node_ids])
+    def sums_about(centre: float) -> Any:
+        question = RecordDict({"config": ConfigRecord({"bin-edges": EDGES, "centre": centre})})
+        messages = [Message(question, node_id, "query") for node_id in node_ids]
+        return secure_sum(grid, messages)["temperature"]
 
-    total: Any = sums["temperature"]
+    total = sums_about(0.0)
     mean = total["sum"] / total["count"]
-    variance = total["sum-of-squares"] / total["count"] - mean**2
-    print(f"{total['count']} readings, with mean {mean:.2f} and variance {variance:.2f}")
+    # A sum has 12 digits, and squares of readings far from their centre would use them all up.
+    centred = sums_about(mean)
+    variance = centred["sum-of-squares"] / centred["count"]
+    print(f"{total['count']} readings, with mean {mean:.2f} and variance {variance:.4g}")
     for (low, high), count in zip(itertools.pairwise(EDGES), total["histogram"], strict=True):
         print(f"{low} to {high}: {count}")

@@ -1,0 +1,1 @@
+"""Algorithms that need only sums. Each recipe has a `client` and a `server`."""
