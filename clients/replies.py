@@ -16,6 +16,7 @@ from flower_ppfl.errors import DataError
 from flower_ppfl.flower_internals import LEGACY_REPLIES, LEGACY_WEIGHT, legacy_result
 from flower_ppfl.flower_records import (
     LEGACY_METRIC,
+    OTHER_RECORD,
     records_of,
     summed_name,
     view_arrays,
@@ -55,7 +56,7 @@ def read_reply(
         key: _count(counted[key], value) if key in counted else _floats(value)
         for key, value in metrics.items()
     }
-    arrays = _model(content, array_names) if training else {}
+    arrays = _trained(content, order.record_name, array_names) if training else {}
     return Outcome(weight, int(weight), arrays, metrics, records=tuple(records))
 
 
@@ -111,14 +112,23 @@ def _content(reply: Message) -> RecordDict:
     return reply.content
 
 
-def _model(content: RecordDict, array_names: Sequence[str]) -> Arrays:
+def _trained(content: RecordDict, sent_as: str, array_names: Sequence[str]) -> Arrays:
+    """Return the arrays of all ArrayRecords. The model's keep their own names.
+
+    The model is the record that has the name it was sent under, or else the first.
+    """
     records = records_of(content, ArrayRecord)
-    if len(records) != 1:
-        raise DataError(
-            f"A train reply needs exactly one ArrayRecord, the model, and this has {list(records)}."
-        )
-    arrays = _arrays(next(iter(records.values())))
-    return {name: arrays.pop(name) for name in array_names if name in arrays} | arrays
+    if not records:
+        raise DataError("A train reply needs an ArrayRecord, the model, and this has none.")
+    model = _arrays(records.pop(sent_as if sent_as in records else next(iter(records))))
+    if any(name.startswith(OTHER_RECORD) for name in model):
+        raise DataError(f"An array's name may not start with {OTHER_RECORD!r}. Rename it.")
+    arrays = {name: model.pop(name) for name in array_names if name in model} | model
+    for name, record in sorted(records.items()):
+        if not record:
+            raise DataError(f"The reply's ArrayRecord {name!r} is empty. Leave it out.")
+        arrays |= {OTHER_RECORD + summed_name(name, key): a for key, a in _arrays(record).items()}
+    return arrays
 
 
 def _arrays(record: ArrayRecord) -> Arrays:

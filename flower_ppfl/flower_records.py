@@ -22,6 +22,9 @@ NUMPY_STYPE = "numpy.ndarray"
 # On Flower's older API, keeps a metric that is called "loss" apart from the loss itself.
 LEGACY_METRIC = "metrics."
 
+# Starts the name of an array that a train reply holds beside the model, in another ArrayRecord.
+OTHER_RECORD = "ArrayRecord:"
+
 _Record = TypeVar("_Record")
 
 
@@ -62,6 +65,19 @@ def summed_name(record: str, key: str) -> str:
 def split_summed_name(name: str) -> tuple[str, str]:
     record, _, key = name.partition("/")
     return unquote(record), key
+
+
+def split_records(arrays: Arrays) -> tuple[Arrays, dict[str, Arrays]]:
+    """Return the model among a train reply's arrays, and its other ArrayRecords by name."""
+    model: Arrays = {}
+    others: dict[str, Arrays] = {}
+    for name, array in arrays.items():
+        if name.startswith(OTHER_RECORD):
+            record, key = split_summed_name(name.removeprefix(OTHER_RECORD))
+            others.setdefault(record, {})[key] = array
+        else:
+            model[name] = array
+    return model, others
 
 
 def to_record(arrays: Arrays) -> ArrayRecord:

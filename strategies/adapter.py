@@ -9,9 +9,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from flwr.app import ArrayRecord
 
-from flower_ppfl.core.protocol.messages import Phase
+from flower_ppfl.core.protocol.messages import Phase, Reveal
 from flower_ppfl.core.protocol.server.phases import Task
+from flower_ppfl.errors import ConfigError
 from flower_ppfl.flower_internals import is_flowers
+from flower_ppfl.flower_records import OTHER_RECORD
 from flower_ppfl.strategies.aggregation import Aggregation
 from flower_ppfl.strategies.cohort import Cohort
 from flower_ppfl.strategies.compatibility import FRACTIONS, MINIMUMS, has_flowers_own
@@ -23,6 +25,7 @@ from flower_ppfl.strategies.run import Run
 Reply = TypeVar("Reply")
 Method = Callable[..., Any]
 
+_NORM_BIT = "norm_bit"
 _MINIMUMS = (*MINIMUMS[Phase.TRAIN], *MINIMUMS[Phase.EVALUATE])
 
 
@@ -106,8 +109,33 @@ class Adapter(ABC, Generic[Reply]):
         self._report_late_evaluations()
         if not cohort.members:
             return cohort, ArrayRecord()
+        if remedy := self._why_unusable(cohort):
+            self._run.models.aggregated(None)  # Or a resumed run would start from this aggregate.
+            raise ConfigError(remedy)
         self._cohorts[Phase.TRAIN], self._aggregation = cohort, Aggregation(self._run)
         return cohort, self._aggregation.in_reply
+
+    def _why_unusable(self, cohort: Cohort) -> str:
+        """Say what must change for the strategy to use this training's replies, if anything."""
+        options, pending = self._run.options, self._run.training.pending
+        assert pending is not None
+        assert pending.model is not None
+        several = any(spec.name.startswith(OTHER_RECORD) for spec in pending.model.layout.arrays)
+        if several and not (options.needs_only_mean and options.reveal == Reveal.EVERY_ROUND):
+            return (
+                "The replies have several ArrayRecords, which the strategy must average itself. "
+                'Pass needs_only_mean=True and reveal="every-round", and every reply holds the '
+                "weighted mean of each. To keep the model hidden, put all arrays in one "
+                "ArrayRecord, and use FedAvg."
+            )
+        records = [r for peer in cohort.members for r in cohort.tally.uploads[peer].records]
+        # Under needs_only_mean, Flower would take the bits' mean for each node's bit.
+        if self._needs.adapts_clipping and any(_NORM_BIT in r.hidden for r in records):
+            return (
+                f"Adaptive clipping reads each node's {_NORM_BIT!r}, which says whether its update "
+                f"was clipped. If the server may, use BlindedPaillierMod(public=[{_NORM_BIT!r}])."
+            )
+        return ""
 
     def _conclude(self, model: ArrayRecord | None) -> ArrayRecord | None:
         """Take the model that the strategy made of the training, and return the round's."""

@@ -6,7 +6,7 @@ from functools import cached_property
 from flwr.app import ArrayRecord
 
 from flower_ppfl.errors import HiddenValueError
-from flower_ppfl.flower_records import to_record, view_arrays
+from flower_ppfl.flower_records import split_records, to_record, view_arrays
 from flower_ppfl.strategies import hidden
 from flower_ppfl.strategies.optimisers import conformed, widened
 from flower_ppfl.strategies.run import Run
@@ -23,6 +23,11 @@ class Aggregation:
         assert pending is not None
         assert pending.model is not None
         self._run, self._mean, self._layout = run, pending.mean, pending.model.layout
+        self.other_records: dict[str, ArrayRecord] = {}
+        """The means of the ArrayRecords that the replies hold beside the model."""
+        if self._mean is not None:
+            self._mean, others = split_records(self._mean)
+            self.other_records = {name: to_record(arrays) for name, arrays in others.items()}
         self._candidate = run.training.newest
         self._computed = False
         """Whether Flower was given arrays to compute on."""

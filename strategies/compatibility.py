@@ -12,7 +12,8 @@ from flower_ppfl.strategies.options import Options
 # Flower's classes that define the aggregation. Both of its APIs use these names.
 _AVERAGING = {"FedAvg", "FaultTolerantFedAvg"}
 _OPTIMISING = {"FedAvgM", "FedAdam", "FedYogi", "FedAdagrad"}
-_NOISING = {"DifferentialPrivacyClientSideFixedClipping"}
+_ADAPTIVE = "DifferentialPrivacyClientSideAdaptiveClipping"
+_NOISING = {"DifferentialPrivacyClientSideFixedClipping", _ADAPTIVE}
 
 MINIMUMS = {
     Phase.TRAIN: ("min_train_nodes", "min_fit_clients"),
@@ -30,6 +31,7 @@ class Needs:
     optimises: bool
     noising: Any
     """The layer that adds Flower's central noise, if there is one."""
+    adapts_clipping: bool
     averages: bool
     """Whether the innermost layer builds on Flower's FedAvg."""
     min_cohort: int
@@ -77,6 +79,12 @@ def examine(strategy: Any, method: str, options: Options) -> Needs:
         layers.append(inner)
     kinds = [_flowers_classes(layer, method) for layer in layers]
     everything, name = set().union(*kinds), type(strategy).__name__
+    if "QFedAvg" in everything:
+        raise ConfigError(
+            "Flower's QFedAvg needs each node's own update, which the server never sees. Use "
+            "FedAvg, and have each node report h as its weight and w - delta/h as its arrays, as "
+            "in flower-ppfl's examples/recipes."
+        )
     if not everything <= _AVERAGING | _OPTIMISING | _NOISING:
         raise ConfigError(
             f"{name} needs each node's own update, which the server never sees. Use FedAvg, "
@@ -93,6 +101,7 @@ def examine(strategy: Any, method: str, options: Options) -> Needs:
         noising=next(
             (layer for layer, kind in zip(layers, kinds, strict=True) if kind & _NOISING), None
         ),
+        adapts_clipping=_ADAPTIVE in everything,
         averages=bool(kinds[-1] & _AVERAGING),
         min_cohort=options.min_cohort,
     )

@@ -200,7 +200,9 @@ class MessageAdapter(Adapter[Message]):
 
     def _bare_update(self, reply: Message, arrays: ArrayRecord) -> Message:
         bare = self._bare(reply)
-        bare.content["arrays"] = arrays
+        # Flower refuses several records, and must not get to average only the first.
+        for name in records_of(reply.content, ArrayRecord):
+            bare.content[f"arrays:{name}"] = arrays
         return bare
 
     def _bare_evaluations(self, cohort: Cohort, members: Sequence[Message]) -> list[Message]:
@@ -240,12 +242,14 @@ class MessageAdapter(Adapter[Message]):
         self, messages: Sequence[Message], cohort: Cohort, arrays: ArrayRecord
     ) -> list[Message]:
         requests = {message.metadata.dst_node_id: message for message in messages}
+        aggregation = self._aggregation if cohort.phase is Phase.TRAIN else None
+        others = aggregation.other_records if aggregation else {}
 
         def request(node_id: int) -> Message:
             return requests.get(node_id) or Message(RecordDict(), node_id, cohort.phase.value)
 
         replies = [
-            Message(content_of(outlines, arrays), reply_to=request(peer.node_id))
+            Message(content_of(outlines, arrays, others), reply_to=request(peer.node_id))
             for peer, outlines in zip(cohort.members, cohort.outlines(self._reading), strict=True)
         ]
         return replies + [
@@ -271,5 +275,8 @@ def _model_name(records: Mapping[str, ArrayRecord], usual: str) -> str:
     names = [name for name, record in records.items() if hidden.source_of(record)]
     names = names or ([usual] if usual in records else list(records))
     if len(names) > 1:
-        raise altered_model()
+        raise ConfigError(
+            f"A message has the ArrayRecords {names}, and only one can be the global model. Send "
+            f"that once, under the name {usual!r}."
+        )
     return names[0] if names else ""

@@ -1,6 +1,6 @@
 """A cohort as replies of the Message API, and the metrics that are made of them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
@@ -27,11 +27,14 @@ def api_of(needs: Needs) -> Api:
     return Api(getattr(needs.core, "weighted_by_key", "num-examples"), lambda record, key: key)
 
 
-def content_of(outlines: Sequence[KnownRecord], arrays: ArrayRecord) -> RecordDict:
+def content_of(
+    outlines: Sequence[KnownRecord], model: ArrayRecord, others: Mapping[str, ArrayRecord]
+) -> RecordDict:
     content = RecordDict()
     for outline in outlines:
         record = outline.record
         if record.kind is RecordKind.ARRAYS:
+            arrays = others.get(record.name, model)
             content[record.name] = arrays.copy() if len(arrays) else WithheldArrays()
         elif record.kind is RecordKind.METRICS:
             content[record.name] = HidingMetrics.of(outline.public, outline.hidden)

@@ -18,6 +18,9 @@ from flower_ppfl.strategies.legacy_replies import api_of
 from flower_ppfl.strategies.options import Keywords, Options
 from flower_ppfl.strategies.run import Run
 
+# The methods of Flower's Server that talk to nodes. The workflow runs in their place.
+_LOOP = ("fit", "fit_round", "evaluate_round", "_get_initial_parameters", "disconnect_all_clients")
+
 
 class BlindedPaillierServerApp(ServerApp):
     """Stands in for ``ServerApp(server_fn=...)``, with `BlindedPaillierStrategy`'s options.
@@ -37,11 +40,7 @@ class BlindedPaillierServerApp(ServerApp):
             parts = server_fn(context)
             strategy, clients = parts.strategy, parts.client_manager
             if parts.server:
-                if type(parts.server) is not Server:
-                    raise ConfigError(
-                        f"The loop of {type(parts.server).__name__} would not run. Move its logic "
-                        "into the strategy, and return that from server_fn."
-                    )
+                _require_flowers_loop(parts.server)
                 strategy, clients = parts.server.strategy, parts.server.client_manager()
             fit = _FitStep(checked)
             try:
@@ -124,6 +123,15 @@ class _FitStep:
                 context.state[PARAMETERS_RECORD] = adapter.model
         finally:
             self._ended = run
+
+
+def _require_flowers_loop(server: Server) -> None:
+    if own := [name for name in _LOOP if not is_flowers(getattr(server, name))]:
+        raise ConfigError(
+            f"The loop of {type(server).__name__} would not run, and it overrides "
+            f"{', '.join(own)}. Move that logic into the strategy, and end server_fn with:\n"
+            "    return ServerAppComponents(strategy=strategy, config=config)"
+        )
 
 
 def _restore_strategy(grid: Grid, context: Context) -> None:

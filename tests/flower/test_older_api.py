@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from flwr.app import Context, Message, RecordDict
 from flwr.client import NumPyClient
+from flwr.client.mod import adaptiveclipping_mod
 from flwr.clientapp import ClientApp
 from flwr.common import ndarrays_to_parameters
 from flwr.server import (
@@ -116,11 +117,17 @@ def test_model_and_history_equal_the_plain_workflows(reveal, caplog):
     assert b"patient 4711" not in grid.traffic
 
 
-@pytest.mark.parametrize("in_server", [False, True])
+class Named(Server):
+    def __init__(self, **parts):
+        super().__init__(**parts)
+        self.name = "a subclass that leaves the rounds alone"
+
+
+@pytest.mark.parametrize("in_server", [None, Server, Named])
 def test_the_server_app_runs_what_server_fn_returns(in_server, caplog):
     def server_fn(context):
         inner = strategy(evaluate_fn=lambda number, *_: seen.append(number))
-        server = Server(client_manager=SimpleClientManager(), strategy=inner)
+        server = (in_server or Server)(client_manager=SimpleClientManager(), strategy=inner)
         parts = {"server": server} if in_server else {"strategy": inner}
         return ServerAppComponents(config=ServerConfig(3), **parts)
 
@@ -135,15 +142,41 @@ def test_the_server_app_runs_what_server_fn_returns(in_server, caplog):
 
 def test_the_server_app_refuses_a_bad_option_and_a_loop_that_would_not_run():
     class Own(Server):
-        pass
+        def fit_round(self, server_round, timeout):
+            return None
 
     def server_fn(context):
         return ServerAppComponents(server=Own(client_manager=SimpleClientManager()))
 
     with pytest.raises(ConfigError, match="reveal"):
         BlindedPaillierServerApp(server_fn, reveal="last")
-    with MemoryGrid(client_app()) as grid, pytest.raises(ConfigError, match="loop of Own"):
+    remedy = r"(?s)loop of Own.*fit_round.*return ServerAppComponents"
+    with MemoryGrid(client_app()) as grid, pytest.raises(ConfigError, match=remedy):
         BlindedPaillierServerApp(server_fn)(grid, Context(grid.run_id, 1, {}, RecordDict(), {}))
+
+
+def test_adaptive_clipping_matches_itself_once_its_bit_is_public():
+    class Equal(Client):
+        def fit(self, parameters, config):
+            return super().fit(parameters, {})[0], 1, {}
+
+    def run(workflow, *mods):
+        def client_fn(context: Context):
+            return Equal(context.node_config["partition-id"]).to_client()
+
+        np.random.seed(0)  # Flower draws its central noise from it.
+        inner = flower.DifferentialPrivacyClientSideAdaptiveClipping(
+            strategy(), 0.1, 3, initial_clipping_norm=3.0, clipped_count_stddev=0.2
+        )
+        with MemoryGrid(ClientApp(client_fn, mods=[*mods, adaptiveclipping_mod])) as grid:
+            return serve(grid, inner, workflow)
+
+    expected = run(None)
+    ours = run(blinded(reveal="every-round"), BlindedPaillierMod(public=["norm_bit"]))
+    assert_same(model_of(ours), model_of(expected), 1e-6)
+    assert ours.strategy.clipping_norm == expected.strategy.clipping_norm != 3
+    with pytest.raises(ConfigError, match=r"public=\['norm_bit'\]"):
+        run(blinded(reveal="every-round", needs_only_mean=True), BlindedPaillierMod())
 
 
 def test_a_clean_run_logs_no_warning(caplog):

@@ -34,7 +34,7 @@ ON_EACH_UPDATE = {
     "server-side clipping": lambda: flower.DifferentialPrivacyServerSideFixedClipping(
         FedAvg(), 1.0, 1.0, 3
     ),
-    "adaptive clipping": lambda: flower.DifferentialPrivacyClientSideAdaptiveClipping(
+    "server-side adaptive": lambda: flower.DifferentialPrivacyServerSideAdaptiveClipping(
         FedAvg(), 0.01, 30
     ),
     "a median inside clipping": lambda: flower.DifferentialPrivacyClientSideFixedClipping(
