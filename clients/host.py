@@ -9,18 +9,24 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import ArrayRecord, Context, Message, RecordDict
 
 from flower_ppfl.clients import replies
 from flower_ppfl.clients.privacy import NoiseOption, protect, refuse_if_protected
 from flower_ppfl.core import storage
 from flower_ppfl.core.ciphers.streams import digest
-from flower_ppfl.core.protocol.messages import Outline, Phase, Reason, Work
+from flower_ppfl.core.protocol.messages import Outline, Phase, Reason, Reveal, Work
 from flower_ppfl.core.protocol.models import distance
 from flower_ppfl.core.protocol.node.policy import Refused
 from flower_ppfl.core.protocol.outcome import Arrays, Outcome
 from flower_ppfl.errors import BudgetError, ConfigError, PpflError
-from flower_ppfl.flower_records import PACKET_RECORD, content_digest, to_record
+from flower_ppfl.flower_records import (
+    PACKET_RECORD,
+    content_digest,
+    records_of,
+    to_record,
+    view_arrays,
+)
 from flower_ppfl.logs import logger
 
 if TYPE_CHECKING:
@@ -135,6 +141,8 @@ class AppHost:
         # The noise depends on the phase, so a train function must not run as an evaluation.
         if self.message.metadata.message_type.partition(".")[0] != attempt.phase:
             raise Refused(Reason.MALFORMED, "the order came in a message of the wrong type")
+        if attempt.terms.reveal is not Reveal.EVERY_ROUND:
+            self._refuse_second_model(model)
         replies.require_public_weight(order, self.options.public)
         outline: list[Outline] = []
         limit = options.max_change if attempt.phase is Phase.TRAIN else None
@@ -178,6 +186,15 @@ class AppHost:
             )
             return replace(outcome, attachment=claim)
         return outcome
+
+    def _refuse_second_model(self, model: Arrays) -> None:
+        """The server names the model's record, so it could put its own where the app looks."""
+        shapes = {array.shape for array in model.values()}
+        for name, record in records_of(RecordDict(self._records), ArrayRecord).items():
+            if any(array.shape in shapes for array in view_arrays(record).values()):
+                raise Refused(
+                    Reason.PLAIN_MODEL, f"the record {name!r} has arrays like the model's"
+                )
 
     def _call_app(self, model: dict[str, Any]) -> Message:
         message = copy.copy(self.message)

@@ -14,7 +14,7 @@ from flower_ppfl.strategies.terms import Column, refuse
 
 PROMISE = (
     "That is your promise that the code needs only the weighted mean. A false promise gives wrong "
-    "numbers and no error, as with an unweighted mean, FedNova, or whatever looks at single nodes."
+    "numbers and no error, as with an unweighted mean, or whatever looks at single nodes."
 )
 
 

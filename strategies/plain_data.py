@@ -71,8 +71,8 @@ def unpack(arrays: Arrays) -> Any:
             case "bytes":
                 return arrays[content].tobytes()
             case "tensor":
-                import torch  # The strategy that stored a tensor has it.
-
+                if not (torch := sys.modules.get("torch")):
+                    raise ConfigError("The strategy's stored state has tensors. Import torch.")
                 return torch.from_numpy(arrays[content].copy())
             case "tuple":
                 return tuple(decode(content))

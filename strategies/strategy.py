@@ -47,7 +47,7 @@ class BlindedPaillierStrategy(Strategy):
         continues that one. ``num_rounds`` counts the rounds already done.
     needs_only_mean : bool (default: False)
         Declares that the strategy's own code is right when every reply holds the weighted means.
-        A false promise, as for an unweighted mean or FedNova, gives wrong numbers and no error.
+        A false promise, as for an unweighted mean, gives wrong numbers and no error.
     patience : float (default: 180)
         Seconds to wait for missing nodes, and for a blinder's answer.
     max_change : float, optional

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from flower_ppfl import load_model
+from flower_ppfl.core import storage
 from flower_ppfl.core.ciphers.cipher import make_cipher
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import wire
@@ -35,6 +36,12 @@ def sum_of(cheat, header, bodies):
     for body in bodies:
         total.add(body)
     return total.unblind([0] * cipher.blinded_count)
+
+
+def kept_model():
+    """These trainings do not end, so the node's file has to be named."""
+    [path] = storage.home().glob("nodes/partition-0/keys/*/model.npz")
+    return load_model(path)
 
 
 def uploads(grid, server_round):
@@ -104,7 +111,7 @@ def test_a_forged_sum_is_refused_and_uses_up_the_nodes_one_verdict(cipher, forge
         model, body = cheat.play(3)
         assert cheat.offer(*forge(cheat, grid, model.header, body)) == [m.Reason.CHECK_FAILED] * 4
         assert cheat.offer(model.header, body) == [m.Reason.CHECK_FAILED] * 4
-    assert_same(load_model(), toy.mean(2))
+    assert_same(kept_model(), toy.mean(2))
 
 
 @pytest.mark.parametrize("cipher", CIPHERS)
@@ -116,7 +123,7 @@ def test_the_true_sum_is_taken_and_then_no_older_or_plain_model(cipher):
         assert cheat.offer(newest[0].header, newest[1]) == [m.Done()] * 3
         for model, body in [old, GlobalModel.plain(INITIAL), GlobalModel.plain(toy.mean(1), 9)]:
             assert cheat.offer(model.header, body) == [m.Reason.STALE_MODEL] * 3
-    assert_same(load_model(), toy.mean(2))
+    assert_same(kept_model(), toy.mean(2))
 
 
 @pytest.mark.parametrize("change", [{"blinders": 1}, {"generation": 9}, {"min_cohort": 2}])
@@ -296,7 +303,7 @@ def test_a_spoiled_last_sum_is_neither_saved_nor_revealed(reveal):
         train(grid, no_evaluation(), reveal=reveal)
     assert not any(isinstance(reply_in(r).result, m.Closed | m.Disclosed) for r in grid.received)
     if reveal != "every-round":
-        assert_same(load_model(), toy.mean(1))
+        assert_same(kept_model(), toy.mean(1))
 
 
 def false_mean(result, bodies):

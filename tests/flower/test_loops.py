@@ -334,9 +334,7 @@ def test_an_own_mean_of_arrays_needs_the_promise_which_names_what_does_not_quali
         def aggregate_train(self, server_round, replies):
             return aggregate_arrayrecords([r.content for r in replies], "num-examples"), None
 
-    with pytest.raises(
-        EncryptedModelError, match=r"needs_only_mean=True.*unweighted mean, FedNova"
-    ):
+    with pytest.raises(EncryptedModelError, match=r"needs_only_mean=True.*unweighted mean"):
         App().ours(Averaging(), reveal="every-round")
     ours = App().ours(Averaging(), reveal="every-round", needs_only_mean=True)
     assert_same_outcome(ours, App().plain(Averaging()))

@@ -16,6 +16,7 @@ from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.models import GlobalModel
 from flower_ppfl.core.protocol.server.training import Evaluated, Snapshot
 from flower_ppfl.errors import TrainingError
+from flower_ppfl.flower_records import to_record
 from tests.apps import BLINDER, INITIAL, Toy, assert_same, folder_of, reply_in, request_in
 from tests.flower.cheat import Cheat
 from tests.flower.test_policy import pin_roster
@@ -126,6 +127,16 @@ def send_a_plain_model_of_its_own(cheat, way):
     assert not cheat.grid.toy.calls
 
 
+def put_a_plain_model_where_the_app_looks(cheat, way):
+    way(cheat)
+    job = cheat.job(1)
+    for task in job.tasks.values():
+        task.carrier.content["arrays"] = to_record({n: a + 0.01 for n, a in INITIAL.items()})
+    tasks = {node: replace(task, record_name="unused") for node, task in job.tasks.items()}
+    assert not try_phase(cheat, replace(job, tasks=tasks))
+    assert not cheat.grid.toy.calls
+
+
 def read_a_metric_as_the_weight(cheat, way):
     way(cheat)
     assert not try_phase(cheat, cheat.job(1, weight_key="loss"))
@@ -226,6 +237,7 @@ ATTEMPTS = [
     *(ask_about_other_cohorts, have_the_updates_sent_again, evaluate_a_model_twice),
     *(tell_one_node_otherwise, put_one_node_in_another_run, invent_a_node),
     *(ask_for_a_smaller_cohort, ask_for_a_looser_reveal, reveal_two_models),
+    put_a_plain_model_where_the_app_looks,
 ]
 
 
