@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flower_ppfl.chain.accounts import Account, address_bytes
+from flower_ppfl.chain.accounts import Signer, address_bytes
 from flower_ppfl.chain.claims import Claim, Claimant, Offer
 from flower_ppfl.chain.connection import Chain, default_config, deploy, open_chain
 from flower_ppfl.chain.roots import Anchor
@@ -55,7 +55,7 @@ def on_anvil(block_seconds: int = 0) -> Iterator[Chain]:
         yield chain
 
 
-def claims_of(accounts: list[Account], offer: Offer, server_round: int) -> list[Claim]:
+def claims_of(accounts: list[Signer], offer: Offer, server_round: int) -> list[Claim]:
     owners = [(account, address_bytes(account.address)) for account in accounts]
     return [Claim(offer, 1, server_round, own, own, 1000).signed_by(key) for key, own in owners]
 
@@ -69,7 +69,7 @@ def gas() -> None:
             return f"{sender.wait(ticket)['gasUsed'] // items:,}"
 
         for size in (1, 5, 100):
-            accounts = [Account.generate() for _ in range(size)]
+            accounts = [Signer.generate() for _ in range(size)]
             for account in accounts:
                 chain.roots.append(account, [Anchor(secrets.token_bytes(32), 0, 3600, 1000)])
             batch = [(secrets.token_bytes(32), 3600, 7200, 1000, 1000) for _ in range(size)]
@@ -88,7 +88,7 @@ def cohort() -> None:
     """The largest round, on the embedded chain."""
     from flower_ppfl.strategies import ContractRewards, Contribution, Participant
 
-    accounts, rewards = [Account.generate() for _ in range(1024)], ContractRewards()
+    accounts, rewards = [Signer.generate() for _ in range(1024)], ContractRewards()
     nodes = [Participant(n, bytes(n), address_bytes(a.address)) for n, a in enumerate(accounts)]
     claims = claims_of(accounts, Offer.decode(rewards.selected(1, 0, [])), 1)
     members = [Contribution(n, 1000, c.encode()) for n, c in zip(nodes, claims, strict=True)]
@@ -112,7 +112,7 @@ def anchors() -> None:
     """Many roots on the embedded chain."""
     chain = open_chain()
     for count in (500, 5000):
-        account, began = Account.generate(), time.process_time()
+        account, began = Signer.generate(), time.process_time()
         chain.roots.append(
             account, [Anchor(secrets.token_bytes(32), 0, 1, 1) for _ in range(count)]
         )

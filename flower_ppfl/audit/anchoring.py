@@ -8,7 +8,7 @@ from pathlib import Path
 from flower_ppfl.audit.batches import new_periods, seal
 from flower_ppfl.audit.history import FIRST_STORE, AnchorHistory, store_tag
 from flower_ppfl.audit.stored import stored_batches, training_readings
-from flower_ppfl.chain.accounts import Account, node_account
+from flower_ppfl.chain.accounts import Signer, node_account
 from flower_ppfl.chain.connection import Chain, open_chain
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.core import storage
@@ -77,7 +77,7 @@ def anchor(
 
 
 def _send(
-    store: Store, chain: Chain, account: Account, wanted: dict[int, Anchor], new_store: bool
+    store: Store, chain: Chain, account: Signer, wanted: dict[int, Anchor], new_store: bool
 ) -> list[Anchor]:
     history = AnchorHistory(chain.roots.anchors(account.address))
     anchored, tag = {anchor.root for anchor in history.anchors}, history.tag_of(store.id)
@@ -123,7 +123,7 @@ def _require_few_roots(store: Store, chain: Chain | None, period: int, before: i
     )
 
 
-def own_account(folder: str | os.PathLike[str]) -> Account:
+def own_account(folder: str | os.PathLike[str]) -> Signer:
     """Return the account that a node anchors under, without making it one."""
     try:
         return node_account(Path(folder), create=False)

@@ -18,7 +18,7 @@ from eth_keys.datatypes import Signature
 from eth_keys.exceptions import BadSignature
 
 from flower_ppfl.audit.leaves import Leaf, shared_part, varying_part
-from flower_ppfl.chain.accounts import Account, keccak256
+from flower_ppfl.chain.accounts import Signer, keccak256
 from flower_ppfl.errors import MalformedError
 from flower_ppfl.records.names import folded
 from flower_ppfl.records.readings import written
@@ -98,7 +98,7 @@ class RowCells:
         return leaf, varying_part(data), shared, itemgetter(*order)
 
 
-def title(fields: Mapping[str, object], account: Account) -> str:
+def title(fields: Mapping[str, object], account: Signer) -> str:
     """Return the name of the proof column."""
     statement = _statement(fields)
     return f"proof ({statement} signature={account.sign(_digest(statement)).hex()})"

@@ -16,7 +16,7 @@ from flower_ppfl.audit.leaves import leaf_columns, stored_leaf
 from flower_ppfl.audit.periods import Span, extent
 from flower_ppfl.audit.stored import batch_rows, stored_batches
 from flower_ppfl.audit.verdict import origin
-from flower_ppfl.chain.accounts import Account
+from flower_ppfl.chain.accounts import Signer
 from flower_ppfl.chain.connection import Chain, open_chain
 from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError, DataError
@@ -111,7 +111,7 @@ def require_free(path: Path) -> None:
 def _write(
     path: Path,
     fields: dict[str, object],
-    account: Account,
+    account: Signer,
     connection: Connection,
     batches: set[int],
     span: Span,

@@ -21,7 +21,7 @@ keccak256 = keccak
 _KIND, _VERSION = "chain-account", 1
 
 
-class Account:
+class Signer:
     """A secp256k1 key and its address."""
 
     def __init__(self, secret: bytes) -> None:
@@ -46,15 +46,15 @@ class Account:
         return signature.to_bytes()[:64] + bytes([27 + signature.v])
 
 
-def node_account(folder: Path, *, create: bool = True) -> Account:
+def node_account(folder: Path, *, create: bool = True) -> Signer:
     """Return the account with which the node in this folder earns and anchors."""
     path = folder / ACCOUNT_FILE
     if create and not path.exists():
-        fields = {"secret": Account.generate().secret().hex()}
+        fields = {"secret": Signer.generate().secret().hex()}
         storage.write_document(path, _KIND, _VERSION, fields, replace=False)
     document = storage.read_document(path, _KIND, _VERSION)
     try:
-        return Account(bytes.fromhex(document["secret"]))
+        return Signer(bytes.fromhex(document["secret"]))
     except (KeyError, TypeError, ValueError):
         raise storage.damaged(path, _KIND) from None
 

@@ -10,7 +10,7 @@ from typing import Self
 from flower_ppfl.chain import eip712
 from flower_ppfl.chain.accounts import (
     SIGNATURE_BYTES,
-    Account,
+    Signer,
     address_bytes,
     node_account,
     parse_address,
@@ -71,13 +71,13 @@ class Claim:
         who = self.account, self.payee
         return self.run_id, self.server_round, *who, self.data_size, self.offer.rate
 
-    def signed_by(self, account: Account) -> Self:
+    def signed_by(self, account: Signer) -> Self:
         return replace(self, signature=self._sign(account, self._hash()))
 
     def for_one_record(self) -> Self:
         return replace(self, data_size=1, signature=self.fallback, fallback=b"")
 
-    def receipt_from(self, coordinator: Account) -> "Receipt":
+    def receipt_from(self, coordinator: Signer) -> "Receipt":
         struct_hash = eip712.hash_struct("Receipt(bytes32 claim)", self._hash())
         return Receipt(self, self._sign(coordinator, struct_hash))
 
@@ -95,7 +95,7 @@ class Claim:
     def _hash(self) -> bytes:
         return eip712.hash_struct(_CLAIM_TYPE, *self.members())
 
-    def _sign(self, account: Account, struct_hash: bytes) -> bytes:
+    def _sign(self, account: Signer, struct_hash: bytes) -> bytes:
         where = self.offer.chain_id, self.offer.contract
         return account.sign(eip712.digest("RewardRegistry", "1", *where, struct_hash))
 

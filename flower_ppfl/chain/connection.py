@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from flower_ppfl.chain.accounts import Account, node_account, parse_address
+from flower_ppfl.chain.accounts import Signer, node_account, parse_address
 from flower_ppfl.chain.config import FILE_NAME, ChainConfig, chosen_config
 from flower_ppfl.chain.errors import ChainError
 from flower_ppfl.chain.keys import KEY_VARIABLE, load_key
@@ -42,12 +42,12 @@ class Chain:
         """Return the sender for this machine's key, which administers and coordinates."""
         return Sender(self.node, _required(self._key))
 
-    def sender_for(self, account: Account) -> Sender:
+    def sender_for(self, account: Signer) -> Sender:
         """Return the sender that relays what an account signed: this machine's, or its own."""
         return Sender(self.node, account if self.embedded else self._key or account)
 
     @cached_property
-    def _key(self) -> Account | None:
+    def _key(self) -> Signer | None:
         if self.embedded:
             return node_account(self.path.parent, create=False)
         return load_key(
@@ -107,7 +107,7 @@ def join(
 
 
 def _deploy(
-    node: ChainNode, admin: Account, urls: Sequence[str], keystore: Path | None
+    node: ChainNode, admin: Signer, urls: Sequence[str], keystore: Path | None
 ) -> ChainConfig:
     sender = Sender(node, admin)
     roots = parse_address(RootRegistry.deploy(sender, admin.address)["contractAddress"])
@@ -116,7 +116,7 @@ def _deploy(
     return ChainConfig(node.chain_id, roots, rewards, [*urls], _stored_path(keystore), first)
 
 
-def _chosen_key(keystore: Path | None) -> Account | None:
+def _chosen_key(keystore: Path | None) -> Signer | None:
     """Otherwise one key would get the roles, and the config would name the other."""
     if keystore and os.environ.get(KEY_VARIABLE):
         raise ConfigError(f"There are two keys. Leave out --keystore, or unset {KEY_VARIABLE}.")
@@ -144,7 +144,7 @@ def _stored_node(path: Path, chain_id: int) -> ChainNode:
     )
 
 
-def _required(key: Account | None) -> Account:
+def _required(key: Signer | None) -> Signer:
     if key is None:
         raise ConfigError(
             f"This needs a key that can pay for gas. Set {KEY_VARIABLE}, or name a keystore file "

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from flower_ppfl.chain import eip712
-from flower_ppfl.chain.accounts import Account, address_bytes, keccak256, parse_address
+from flower_ppfl.chain.accounts import Signer, address_bytes, keccak256, parse_address
 from flower_ppfl.chain.contract import BATCH, Contract
 from flower_ppfl.chain.errors import ChainError, DisplacedError, RevertError
 from flower_ppfl.chain.node import ChainNode
@@ -51,7 +51,7 @@ class RootRegistry(Contract):
     name = "RootRegistry"
 
     def __init__(
-        self, node: ChainNode, address: str, sender_for: Callable[[Account], Sender]
+        self, node: ChainNode, address: str, sender_for: Callable[[Signer], Sender]
     ) -> None:
         """``sender_for`` gives the sender that pays the gas for an organisation."""
         super().__init__(node, address)
@@ -62,7 +62,7 @@ class RootRegistry(Contract):
         return 53_000 * count + 40_000 * -(-count // BATCH)
 
     def append(
-        self, account: Account, anchors: Sequence[Anchor], *, timeout: float = TIMEOUT_SECONDS
+        self, account: Signer, anchors: Sequence[Anchor], *, timeout: float = TIMEOUT_SECONDS
     ) -> None:
         """Anchor those roots that are not there yet, and wait until they are.
 

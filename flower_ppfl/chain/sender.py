@@ -17,7 +17,7 @@ from typing import Any
 from web3.exceptions import TransactionNotFound
 from web3.types import BlockData, BlockIdentifier, TxParams, TxReceipt
 
-from flower_ppfl.chain.accounts import Account
+from flower_ppfl.chain.accounts import Signer
 from flower_ppfl.chain.errors import ChainError, DisplacedError, RefusalError, UnreachableError
 from flower_ppfl.chain.node import ChainNode
 from flower_ppfl.core import storage
@@ -41,7 +41,7 @@ CREATE TABLE transactions (
 class Sender:
     """An account that pays for gas. A transaction goes by its ticket, the hash it first had."""
 
-    def __init__(self, node: ChainNode, account: Account) -> None:
+    def __init__(self, node: ChainNode, account: Signer) -> None:
         self.account = account
         self.refusal = ""
         """Why a node turned away a transaction that was waiting at the last `push`, if one did."""

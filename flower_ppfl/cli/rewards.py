@@ -13,7 +13,7 @@ from eth_utils.address import to_checksum_address
 
 from flower_ppfl.chain.accounts import (
     ACCOUNT_FILE,
-    Account,
+    Signer,
     address_bytes,
     node_account,
     parse_address,
@@ -203,7 +203,7 @@ def _collect(args: argparse.Namespace) -> int:
     return 1 if counts["refused"] else 0
 
 
-def _node_account(folder: Path) -> Account:
+def _node_account(folder: Path) -> Signer:
     if not (folder / ACCOUNT_FILE).exists():
         raise ConfigError(
             f"No node has earned from {folder}. Choose one with --node: its partition-id, as in "

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _refuse_bypasses(options: flower_internals.Options) -> None:
+def _refuse_bypasses(options: flower_internals.SuperNodeOptions) -> None:
     if options.isolation != "subprocess":
         raise ConfigError(
             "With --isolation process, another program installs the apps, in a folder where an "

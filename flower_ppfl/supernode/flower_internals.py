@@ -57,7 +57,7 @@ Check = Callable[[RunClaim], str | None]
 
 
 @dataclass(frozen=True)
-class Options:
+class SuperNodeOptions:
     """Those of ``flower-supernode``'s arguments that bear on the check."""
 
     node_config: dict[str, object]
@@ -172,7 +172,7 @@ def _is_known(command: Any, loop: Any) -> bool:
     )
 
 
-def parse_options(arguments: Sequence[str]) -> Options:
+def parse_options(arguments: Sequence[str]) -> SuperNodeOptions:
     """Read them as Flower will. Like Flower, exit on ``--help`` or on an unknown one."""
     command = import_module(_COMMAND)
     parser: argparse.ArgumentParser = command._parse_args_run_supernode()
@@ -182,7 +182,7 @@ def parse_options(arguments: Sequence[str]) -> Options:
         node_config = command.parse_config_args([args.node_config] if args.node_config else None)
     except Exception as error:
         raise ConfigError(f"--node-config cannot be read: {error}") from None
-    return Options(node_config, args.isolation, args.runtime_dependency_install, args.host)
+    return SuperNodeOptions(node_config, args.isolation, args.runtime_dependency_install, args.host)
 
 
 def run_supernode(arguments: Sequence[str], check: Check, flower_home: Path) -> None:

@@ -13,7 +13,7 @@ from eth_utils import to_checksum_address
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flower_ppfl.chain.accounts import Account, node_account, parse_address
+from flower_ppfl.chain.accounts import Signer, node_account, parse_address
 from flower_ppfl.chain.claims import Claim, Claimant, Offer, Receipt, load_receipts
 from flower_ppfl.errors import ConfigError, DataError, MalformedError, StorageError
 from tests.chain.tools import SAMPLES
@@ -27,7 +27,7 @@ def test_signatures_equal_those_of_openssl_which_made_the_stored_receipts(scalar
     key = ec.derive_private_key(scalar, curve := ec.SECP256K1())
     algorithm = ec.ECDSA(utils.Prehashed(SHA256()), deterministic_signing=True)
     r, s = utils.decode_dss_signature(key.sign(digest, algorithm))
-    signature = Account(scalar.to_bytes(32)).sign(digest)
+    signature = Signer(scalar.to_bytes(32)).sign(digest)
     assert signature[:64] == r.to_bytes(32) + min(s, curve.group_order - s).to_bytes(32)
 
 
@@ -119,7 +119,7 @@ def test_whatever_parses_encodes_to_the_same_bytes(position, cut, patch):
 
 
 def test_a_node_keeps_one_receipt_for_each_claim_that_it_made(tmp_path):
-    claimant, coordinator = Claimant(tmp_path, {}), Account.generate()
+    claimant, coordinator = Claimant(tmp_path, {}), Signer.generate()
     claim = Claim.decode(claimant.claim(OFFER.encode(), 7, 1, 10)).for_one_record()
     receipt = claim.receipt_from(coordinator)
     invented = replace(claim, server_round=2).receipt_from(coordinator)
@@ -133,7 +133,7 @@ def test_a_claim_in_version_2_opens():
     claim = Claim.decode(data := bytes.fromhex((SAMPLES / "claim-2.hex").read_text()))
     assert (claim.data_size, claim.encode()) == (50, data)
     for each in (claim, claim.for_one_record()):
-        assert each.signed_by(Account(bytes([1]) * 32)).signature == each.signature
+        assert each.signed_by(Signer(bytes([1]) * 32)).signature == each.signature
 
 
 def test_a_node_loads_no_signing_library_before_it_claims_and_never_web3():

@@ -4,7 +4,7 @@ import shutil
 import eth_account
 import pytest
 
-from flower_ppfl.chain.accounts import Account, node_account
+from flower_ppfl.chain.accounts import Signer, node_account
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.errors import RevertError
 from flower_ppfl.chain.roots import Anchor
@@ -47,7 +47,7 @@ def test_balances_and_contributions_as_text_and_json(cli, factories):
 
 
 def test_tokens_are_transferred_and_redeemed(cli, factories, tmp_path, monkeypatch):
-    small, treasury = factories[0], Account.generate()
+    small, treasury = factories[0], Signer.generate()
     pay([small])
     assert cli("chain", "address", "--node", small.folder) == f"{small.address}\n"
     cli("rewards", "transfer", treasury.address, "4.5", "--node", small.folder)
@@ -99,7 +99,7 @@ def test_caps_and_the_tie_to_anchored_records(cli, factories):
 
 
 def test_members_only(cli):
-    account, anchors = Account.generate(), [Anchor(bytes(32), 0, 1, 7)]
+    account, anchors = Signer.generate(), [Anchor(bytes(32), 0, 1, 7)]
     cli("chain", "set", "members-only", "on")
     chain = open_chain()
     with pytest.raises(RevertError, match="chain grant member"):
@@ -140,7 +140,7 @@ def test_deploy_with_a_keystore_and_join_from_another_home(
 
 
 def test_a_bad_key_or_url_is_named_and_not_quoted(cli, anvil, tmp_path, monkeypatch, ppfl_home):
-    keystore = write_keystore(tmp_path / "key.json", Account.generate(), monkeypatch)
+    keystore = write_keystore(tmp_path / "key.json", Signer.generate(), monkeypatch)
     deploy = "chain", "deploy", "--keystore", keystore, "--rpc"
     assert "cannot pay for gas" in cli(*deploy, anvil.url, status=2)
     assert "must look like" in cli(*deploy, anvil.url.removeprefix("http://"), status=2)

@@ -11,7 +11,7 @@ from contextlib import closing
 import eth_account
 import pytest
 
-from flower_ppfl.chain.accounts import Account, node_account
+from flower_ppfl.chain.accounts import Signer, node_account
 from flower_ppfl.chain.claims import load_receipts
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.errors import ChainError, RefusalError
@@ -50,7 +50,7 @@ def test_processes_share_one_new_chain_and_a_killed_one_harms_nothing(ppfl_home)
 
 
 def test_threads_share_a_chain_whose_blocks_bear_the_true_time(ppfl_home):
-    chain, account, began = open_chain(), Account.generate(), int(time.time())
+    chain, account, began = open_chain(), Signer.generate(), int(time.time())
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda n: chain.roots.append(account, [anchor(n)]), range(1, 13)))
     found = chain.roots.anchors(account.address)

@@ -12,7 +12,7 @@ import eth_account
 import pytest
 
 from flower_ppfl.chain import connection, sender
-from flower_ppfl.chain.accounts import Account
+from flower_ppfl.chain.accounts import Signer
 from flower_ppfl.chain.background import BackgroundRelay
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.contract import ROLES
@@ -316,14 +316,14 @@ def test_displaced_anchors_are_sent_again_but_a_transfer_is_not(deployed, proxy,
     with pytest.raises(DisplacedError):
         deployed.rewards.transact(deployed.operator(), "transfer", operator.address, 0)
     send_from_elsewhere(anvil, operator, 3)
-    deployed.roots.append(account := Account.generate(), [HOUR])
+    deployed.roots.append(account := Signer.generate(), [HOUR])
     assert len(deployed.roots.anchors(account.address)) == 1
 
 
 def test_anchoring_can_be_repeated_after_a_timeout(deployed, anvil):
     anvil("evm_setAutomine", False)
     with pytest.raises(ChainError, match="not mined yet"):
-        deployed.roots.append(account := Account.generate(), [HOUR], timeout=0)
+        deployed.roots.append(account := Signer.generate(), [HOUR], timeout=0)
     anvil("evm_setAutomine", True)
     deployed.roots.append(account, [HOUR])
     assert len(deployed.roots.anchors(account.address)) == 1
@@ -398,12 +398,10 @@ def test_a_proof_of_authority_chain_needs_no_set_up(factories, monkeypatch):
             return reply
 
         proxy.faults |= {"eth_getBlockByNumber": seal, "eth_gasPrice": answer("0x0")}
-        monkeypatch.setenv("FLOWER_PPFL_PRIVATE_KEY", Account.generate().secret().hex())
+        monkeypatch.setenv("FLOWER_PPFL_PRIVATE_KEY", Signer.generate().secret().hex())
         chain = connection.deploy([proxy.url], None, connection.default_config())
         run_rounds(factories)
-        chain.roots.append(
-            Account.generate(), [Anchor(n.to_bytes(32), 0, 1, 1) for n in range(150)]
-        )
+        chain.roots.append(Signer.generate(), [Anchor(n.to_bytes(32), 0, 1, 1) for n in range(150)])
         assert chain.rewards.balances() == earned(factories)
 
 

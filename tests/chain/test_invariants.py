@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 )
 from web3.exceptions import TransactionNotFound
 
-from flower_ppfl.chain.accounts import Account, address_bytes, parse_address
+from flower_ppfl.chain.accounts import Signer, address_bytes, parse_address
 from flower_ppfl.chain.claims import Claim, Offer
 from flower_ppfl.chain.contract import ROLES
 from flower_ppfl.chain.rewards import RewardRegistry, to_tokens
@@ -25,7 +25,7 @@ from flower_ppfl.chain.roots import RootRegistry
 from flower_ppfl.chain.rpc import RpcNode
 from tests.chain.tools import run_anvil
 
-ADMIN, HELPER, *NODES = EVERYONE = [Account(bytes([n]) * 32) for n in range(1, 5)]
+ADMIN, HELPER, *NODES = EVERYONE = [Signer(bytes([n]) * 32) for n in range(1, 5)]
 NO_CAP = 2**64 - 1
 FORGERIES = "signer", "size", "payee", "rate", "run", "round", "contract", "chain", "malleable"
 

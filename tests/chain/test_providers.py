@@ -8,7 +8,7 @@ import time
 import pytest
 
 from flower_ppfl.chain import rpc
-from flower_ppfl.chain.accounts import Account, keccak256
+from flower_ppfl.chain.accounts import Signer, keccak256
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.strategies.rewards import ContractRewards
@@ -233,7 +233,7 @@ def test_gas_follows_the_nodes_estimate(deployed, proxy, anvil):
 
     proxy.faults["eth_estimateGas"] = dearer
     before, anchors = head(anvil), [Anchor(n.to_bytes(32), 0, 1, 1) for n in range(100)]
-    deployed.roots.append(Account.generate(), anchors)
+    deployed.roots.append(Signer.generate(), anchors)
     blocks = [deployed.node.eth.get_block(n, True) for n in range(before + 1, head(anvil) + 1)]
     assert len(blocks) == 4
     assert all(5 * b["gasUsed"] < b["transactions"][0]["gas"] < 2**24 for b in blocks)

@@ -5,7 +5,7 @@ from decimal import Decimal
 import numpy as np
 import pytest
 
-from flower_ppfl.chain.accounts import Account, address_bytes, node_account
+from flower_ppfl.chain.accounts import Signer, address_bytes, node_account
 from flower_ppfl.chain.claims import Claim, Offer, Receipt
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.errors import RevertError
@@ -55,7 +55,7 @@ def test_calls_that_are_repeated_or_overlap_pay_once_at_the_first_rate(factories
 
 
 def test_a_payout_address_gets_the_tokens(tmp_path):
-    treasury = Account.generate().address
+    treasury = Signer.generate().address
     config = {"ppfl-payout-address": treasury.lower()}
     rewards = ContractRewards()
     play_round(rewards, [Factory(tmp_path / str(n), n, 5 * n, config) for n in (1, 2)])

@@ -7,7 +7,7 @@ import pytest
 from eth_account.messages import encode_typed_data
 
 from flower_ppfl.chain import contract
-from flower_ppfl.chain.accounts import Account, keccak256
+from flower_ppfl.chain.accounts import Signer, keccak256
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.errors import ChainError, RevertError
 from flower_ppfl.chain.roots import Anchor
@@ -40,7 +40,7 @@ def test_the_contract_agrees_with_the_certificate_transparency_vectors(chain, sh
     cases = [case | {"valid": True} for case in vectors["inclusion_proofs"]]
     cases += vectors["inclusion_verifier_cases"]
     # A root has one count for each organisation, so each tree size gets its own.
-    accounts = {case["tree_size"]: Account.generate() for case in cases}
+    accounts = {case["tree_size"]: Signer.generate() for case in cases}
     for size, account in accounts.items():
         wanted = {c["root"] for c in cases if c["tree_size"] == size and len(c["root"]) == 64}
         if size:
@@ -59,7 +59,7 @@ def test_the_contract_agrees_with_the_certificate_transparency_vectors(chain, sh
 
 
 def test_every_leaf_of_small_trees_is_proved_and_no_altered_one_is(deployed):
-    account = Account.generate()
+    account = Signer.generate()
     for size in (1, 2, 3, 5, 6, 7, 11):
         leaves = [hashlib.sha256(bytes([0, size, n])).digest() for n in range(size)]
         deployed.roots.append(account, [Anchor(tree(leaves, 0)[0], 0, 1, size)])
@@ -70,11 +70,11 @@ def test_every_leaf_of_small_trees_is_proved_and_no_altered_one_is(deployed):
                 with pytest.raises(VerificationError):
                     deployed.roots.verify(account.address, root, *wrong, proof)
     with pytest.raises(VerificationError, match="has not anchored"):
-        deployed.roots.verify(Account.generate().address, root, leaf, index, proof)
+        deployed.roots.verify(Signer.generate().address, root, leaf, index, proof)
 
 
 def test_anchors_are_added_once_and_never_change(chain):
-    account = Account.generate()
+    account = Signer.generate()
     late = Anchor(bytes(32), 3600, 7200, 1)
     old = Anchor(b"\xff" * 32, -7200, -3600, 2**64 - 1)
     chain.roots.append(account, [HOUR])
@@ -85,11 +85,11 @@ def test_anchors_are_added_once_and_never_change(chain):
     assert listed(chain, account) == [HOUR, late, old]
     assert chain.roots.anchors(account.address.lower())[0] == first
     assert abs(first.time - time.time()) < 3600
-    assert listed(chain, Account.generate()) == []
+    assert listed(chain, Signer.generate()) == []
 
 
 def test_readings_are_counted_except_by_the_first_releases_contract(any_release):
-    registry, account = any_release.roots, Account.generate()
+    registry, account = any_release.roots, Signer.generate()
     given = [None, 0, 640]
     registry.append(account, [Anchor(bytes([n]) * 32, 0, 1, 5, 0, r) for n, r in enumerate(given)])
     found = [anchor.readings for anchor in open_chain().roots.anchors(account.address)]
@@ -99,7 +99,7 @@ def test_readings_are_counted_except_by_the_first_releases_contract(any_release)
 
 def test_many_anchors_go_in_batches_and_come_back_in_pages(deployed, monkeypatch):
     monkeypatch.setattr(contract, "_PAGE", 100)
-    account = Account.generate()
+    account = Signer.generate()
     anchors = [Anchor(n.to_bytes(32), n, n + 1, 1) for n in range(300)]
     before = deployed.node.eth.get_block("latest")["number"]
     deployed.roots.append(account, anchors)
@@ -110,7 +110,7 @@ def test_many_anchors_go_in_batches_and_come_back_in_pages(deployed, monkeypatch
 
 
 def test_a_root_may_be_bytes_or_hex_with_or_without_its_prefix(deployed):
-    account, digits = Account.generate(), HOUR.root.hex()
+    account, digits = Signer.generate(), HOUR.root.hex()
     forms = HOUR.root, digits, f"0x{digits}", f"0X{digits.upper()}"
     deployed.roots.append(account, [replace(HOUR, root=form) for form in forms])
     assert listed(deployed, account) == [HOUR]
@@ -133,7 +133,7 @@ def test_an_impossible_anchor_is_refused(change):
 
 
 def test_a_batch_is_standard_typed_data_that_only_its_organisation_can_sign(deployed):
-    registry, account = deployed.roots, Account.generate()
+    registry, account = deployed.roots, Signer.generate()
     batch = [(HOUR.root, -5, 7, 3, 9)]
     fields = {"root": "bytes32", "start": "int64", "end": "int64", "count": "uint64"}
     fields["readings"] = "uint64"
@@ -148,14 +148,14 @@ def test_a_batch_is_standard_typed_data_that_only_its_organisation_can_sign(depl
     )
     digest = keccak256(b"\x19" + b"".join(message))
     assert registry.digest(batch) == digest
-    for signature in (Account.generate().sign(digest), bytes(65), b""):
+    for signature in (Signer.generate().sign(digest), bytes(65), b""):
         with pytest.raises(RevertError, match="NotSignedBy"):
             registry.transact(deployed.operator(), "append", account.address, batch, signature)
 
 
 def test_without_a_relaying_key_a_node_pays_its_own_gas(deployed, anvil, monkeypatch):
     monkeypatch.delenv("FLOWER_PPFL_PRIVATE_KEY")
-    chain, poor, rich = open_chain(), Account.generate(), anvil.funded_account()
+    chain, poor, rich = open_chain(), Signer.generate(), anvil.funded_account()
     with pytest.raises(ChainError, match=f"{poor.address} cannot pay for gas"):
         chain.roots.append(poor, [HOUR])
     chain.roots.append(rich, [HOUR])

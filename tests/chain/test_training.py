@@ -15,7 +15,7 @@ from flwr.server.strategy import FedAvg as OlderFedAvg
 from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp.strategy import FedAvg
 
-from flower_ppfl.chain.accounts import Account, node_account
+from flower_ppfl.chain.accounts import Signer, node_account
 from flower_ppfl.chain.claims import Claimant, load_receipts
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.clients import BlindedPaillierMod, UpdateNoise
@@ -64,7 +64,7 @@ def train(app, nodes, rewards, rounds=2, run_id=None, **options):
 
 @pytest.mark.parametrize("reveal", ["final", "every-round"])
 def test_only_nodes_that_entered_the_model_are_paid(cli, reveal):
-    treasury = Account.generate().address
+    treasury = Signer.generate().address
     nodes = [{"ppfl-payout-address": treasury}, {}, {}, {}]
     train(client_app(failing=[3]), nodes, ContractRewards(rate=2), reveal=reveal)
     shown = json.loads(cli("rewards", "--json"))

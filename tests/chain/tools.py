@@ -13,7 +13,7 @@ import requests
 from eth_utils import to_checksum_address
 
 from flower_ppfl.chain import connection
-from flower_ppfl.chain.accounts import Account
+from flower_ppfl.chain.accounts import Signer
 from flower_ppfl.chain.claims import Claimant
 from flower_ppfl.chain.contract import Contract
 from flower_ppfl.strategies import Contribution, Participant
@@ -44,7 +44,7 @@ class Anvil:
         return reply["result"]
 
     def funded_account(self):
-        account = Account.generate()
+        account = Signer.generate()
         self("anvil_setBalance", account.address, hex(10**24))
         return account
 

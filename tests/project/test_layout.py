@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from graphlib import TopologicalSorter
 
 import pytest
@@ -95,3 +96,13 @@ def test_the_wheel_has_every_file_under_one_name(tmp_path):
         shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert "flower_ppfl/py.typed" in shipped
     assert shipped == installed_files().keys()
+
+
+def test_a_class_name_has_one_meaning():
+    names = Counter(
+        node.name
+        for path in modules().values()
+        for node in syntax(path)
+        if isinstance(node, ast.ClassDef) and node.col_offset == 0 and node.name[0] != "_"
+    )
+    assert [name for name, count in names.items() if count > 1] == []

@@ -49,7 +49,7 @@ class ModelFacts:
 
 
 @dataclass(frozen=True)
-class Ending:
+class FinalMark:
     """What the server said at the end of a training."""
 
     model_id: bytes
@@ -97,13 +97,13 @@ def write_ending(folder: Path, model_id: bytes, last_round: int, evaluation: Met
     storage.write_document(folder / ENDING_NAME, "final-model", _ENDING_VERSION, fields)
 
 
-def read_ending(folder: Path) -> Ending | None:
+def read_ending(folder: Path) -> FinalMark | None:
     if not (path := folder / ENDING_NAME).exists():
         return None
     fields = storage.read_document(path, "final-model", _ENDING_VERSION)
     try:
         model_id, evaluation = bytes.fromhex(fields["model"]), dict(fields["evaluation"])
-        return Ending(model_id, int(fields["last_round"]), evaluation)
+        return FinalMark(model_id, int(fields["last_round"]), evaluation)
     except (KeyError, TypeError, ValueError):
         raise storage.damaged(path, "final-model") from None
 
