@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
@@ -28,10 +29,12 @@ def train(
     learning_rate: float,
     momentum: float,
     proximal_mu: float = 0.0,
+    class_weights: NDArray[Any] | None = None,
 ) -> float:
     """Train by mini-batch SGD, and return the last epoch's mean loss.
 
-    Under a mod that is set to DP-SGD, its settings replace ``epochs`` and ``batch_size``.
+    Under a mod that is set to DP-SGD, its settings replace ``epochs`` and ``batch_size``. Without
+    ``class_weights`` all classes weigh the same in total, and under DP-SGD all records do.
     """
     optimizer = torch.optim.SGD(model.parameters(), lr=learning_rate, momentum=momentum)
     records = TensorDataset(*_tensors(model, x, y))
@@ -45,6 +48,7 @@ def train(
         epochs = private.settings.epochs
     elif proximal_mu:
         _pull_towards_start(optimizer, model, proximal_mu)
+    weights = torch.tensor(_class_weights(y, class_weights, private=bool(private)))
     _train_mode(model)
     with source as batches:
         losses: list[float] = []
@@ -52,7 +56,8 @@ def train(
             losses.clear()
             for inputs, labels in batches:
                 optimizer.zero_grad()
-                loss = cross_entropy(model(inputs), labels)
+                each = cross_entropy(model(inputs), labels, reduction="none")
+                loss = (each * weights.to(each)[labels]).mean()
                 torch.autograd.backward(loss)
                 optimizer.step()
                 losses.append(loss.item())
@@ -80,6 +85,15 @@ def score(
         )
     counts = torch.bincount(labels * size + guesses, minlength=size * size).reshape(size, size)
     return {**scores, **confusion_metrics(classes, counts.tolist())}
+
+
+def _class_weights(y: NDArray[Any], given: NDArray[Any] | None, *, private: bool) -> NDArray[Any]:
+    counts = np.bincount(y)
+    if private:
+        # A weight from the records would let one rescale the others. One above 1 would be clipped.
+        return np.ones(len(counts)) if given is None else np.asarray(given / given.max())
+    weights = 1 / np.maximum(counts, 1) if given is None else given
+    return np.asarray(weights / weights[y].mean())
 
 
 class _Shuffled:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import platform
 import shlex
@@ -18,7 +19,8 @@ from pathlib import Path
 from flower_ppfl.core import storage
 from flower_ppfl.demo import EPSILON, ROUNDS
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.noise import Account, checks
+from flower_ppfl.logs import logger
+from flower_ppfl.noise import Account, Ledger, checks
 
 _MAX_ROUNDS = 1000
 
@@ -38,7 +40,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "(default: %(default)s)",
     )
     parser.add_argument(
-        "--epsilon", type=float, metavar="E", help=f"the noise's budget (default: {EPSILON:g})"
+        "--epsilon",
+        type=float,
+        metavar="E",
+        help=f"the noise's budget, for replacing a record (default: {EPSILON:g})",
     )
     parser.add_argument(
         "--rounds",
@@ -72,10 +77,11 @@ def run(args: argparse.Namespace) -> int:
     from flower_ppfl.demo.system import run_demo, training_records
 
     narrator = Narrator(sys.stderr if args.json else sys.stdout)
-    source = open_source(args.data, narrator.plain)
+    source = open_source(args.data, narrator.plain).under(args.noise, epsilon)
     data = split(source)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     home = _move_into(args.out)
+    logger.setLevel(logging.WARNING)  # The narrator tells what happens.
     narrator.plain(f"The demo's folder is {home}")
     summary, report = run_demo(Scenario(args.noise, args.rounds, epsilon), source, data, narrator)
     seconds = round(time.monotonic() - started, 1)
@@ -94,6 +100,7 @@ def run(args: argparse.Namespace) -> int:
     )
     if args.json:
         extras = {
+            "epsilon_for_replacing": _epsilon_for_replacing(),
             "rounds": args.rounds,
             "window": source.window,
             "training_records": training_records(data),
@@ -103,6 +110,16 @@ def run(args: argparse.Namespace) -> int:
         }
         print(json.dumps(asdict(summary) | extras, default=str))
     return 0
+
+
+def _epsilon_for_replacing() -> float | None:
+    """Return the most that any factory's ledger says it has spent, or None without noise."""
+    from flower_ppfl.demo.factories import factory_folders
+
+    statements = (
+        one for folder in factory_folders().values() for one in Ledger(folder).statements()
+    )
+    return max((one.lifetime_replacement_epsilon for one in statements), default=None)
 
 
 def _path_setting() -> str:

@@ -48,6 +48,11 @@ def equip(
             collector.ingest(dated(factory, test, now - _HOUR, now), processed=True, test=True)
 
 
+def store_references(folder: Path, tables: Mapping[str, Any], examples: Examples) -> None:
+    """Store the server's records, which are public and so get no noise."""
+    equip(folder, {name: tables[name] for name in ("labels", "devices")}, examples)
+
+
 def _with(tables: Mapping[str, Any], name: str, **settings: int) -> dict[str, Any]:
     return {**tables, name: tables[name] | settings}
 

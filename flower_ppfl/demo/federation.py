@@ -21,14 +21,15 @@ def _scenario(context: Context) -> Scenario:
 
 
 def _network() -> FaultClassifier:
-    return network_for(load_factory(storage.node_folder({"partition-id": 0})))()
+    return network_for(load_factory(storage.node_folder({"partition-id": 0})))
 
 
 def _update_noise(context: Context) -> UpdateNoise | None:
     return _scenario(context).update_noise()
 
 
-client = EdgeClient(_network, noise=_update_noise)
+client = EdgeClient(noise=_update_noise)
+network_client = EdgeClient(_network, noise=_update_noise)
 server = ServerApp()
 
 

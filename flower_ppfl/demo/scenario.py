@@ -1,15 +1,17 @@
 """The demo's four choices of noise: the settings of each, and what it protects."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from flower_ppfl.demo import DELTA, EPSILON
 from flower_ppfl.demo.source import Source
 from flower_ppfl.demo.split import RECORDS_PER_CLASS
-from flower_ppfl.noise import Account, DpSgd, UpdateNoise
+from flower_ppfl.noise import Account, UpdateNoise
 
-# These were chosen on simulated signals of other seeds than the demo's, some cut to 10 seconds.
+REFERENCES = "references"
+"""The folder of the server's records, in the demo's own."""
+
+# The network's settings were chosen on simulated signals of other seeds than the demo's.
 _SAMPLE_RATE = 0.5
 _UPDATE_CLIP_NORM = 0.01
 _PLAIN = {"epochs": 2, "batch_size": 32, "learning_rate": 0.02, "momentum": 0.9}
@@ -33,14 +35,20 @@ class Scenario:
         tables: dict[str, Any] = {
             "labels": {"classes": list(source.recordings), "public": self.noise == "device"},
             "test": {"unprotected": True},
-            "training": _TRAINING.get(self.noise, _PLAIN),
             "devices": source.devices,
         }
         budget = {"epsilon": self.epsilon, "delta": DELTA}
         if self.noise == "device":
             tables["device_noise"] = budget | {"block": RECORDS_PER_CLASS}
         if self.noise == "dp-sgd":
-            tables["dp_sgd"] = budget | {"rounds": self.rounds, "sample_rate": _SAMPLE_RATE}
+            # A factory's anchors publish its count, so only replacing a record is left to hide.
+            tables["dp_sgd"] = budget | {"rounds": self.rounds, "replacing": True}
+        if not source.bands:
+            tables["training"] = _TRAINING.get(self.noise, _PLAIN)
+            if self.noise == "dp-sgd":
+                tables["dp_sgd"]["sample_rate"] = _SAMPLE_RATE
+        elif self.noise == "device":
+            tables["device_noise"]["references"] = f"../../{REFERENCES}"
         return tables
 
     def update_noise(self) -> UpdateNoise | None:
@@ -67,32 +75,19 @@ class Scenario:
             "update": "Noise on each update",
         }[self.noise]
         account = Account(self.noise)
-        budget = f"epsilon {self.epsilon:g} at delta {DELTA:g} for {account.neighbours}"
-        if account is Account.DP_SGD:
-            budget += f", and {self.replacement_epsilon():g} for replacing one"
+        change = "replacing one record" if account is Account.DP_SGD else account.neighbours
+        budget = f"epsilon {self.epsilon:g} at delta {DELTA:g} for {change}"
         return f"{noise} protects {account.protects}: {budget}. {blinding}"
-
-    def replacement_epsilon(self) -> float:
-        """Return DP-SGD's epsilon for replacing a record, rounded up to a tenth."""
-        settings = DpSgd(
-            epsilon=self.epsilon,
-            delta=DELTA,
-            rounds=self.rounds,
-            epochs=int(_TRAINING["dp-sgd"]["epochs"]),
-            sample_rate=_SAMPLE_RATE,
-            public_size=1,  # Any will do: with one, no budget goes to counting.
-        )
-        return math.ceil(10 * settings.replacement_epsilon()) / 10
 
     def does_not_protect(self) -> str:
         if self.noise == "none":
             return "There is no noise: the model, which every factory reads, may reveal records."
         sentences = [
             f"The noise does not hide {Account(self.noise).exposes}.",
-            "The test records are declared unprotected.",
+            "The server's records are public, and the test records are declared unprotected.",
         ]
         if self.noise != "device":
             sentences.append("The figures for each factory alone come from unnoised records.")
         if self.noise == "dp-sgd":
-            sentences.append("Each factory's count is public, so go by the figure for replacing.")
+            sentences.append("Each factory's count is public.")
         return " ".join(sentences)

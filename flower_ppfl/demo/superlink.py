@@ -19,18 +19,20 @@ _HOST, _CONNECTION = "127.0.0.1", "demo"
 _START_SECONDS = 300
 
 
-def command_for(module: str, nodes: int, run_config: Mapping[str, object]) -> list[str]:
+def command_for(
+    module: str, nodes: int, run_config: Mapping[str, object], client: str = "client"
+) -> list[str]:
     """Return the command for `supervised` that simulates a module's ``server`` and ``client``.
 
     If the run does not complete, the command fails with the cause as its last line.
     """
-    return [sys.executable, "-P", "-m", __name__, json.dumps([module, nodes, run_config])]
+    return [sys.executable, "-P", "-m", __name__, json.dumps([module, nodes, run_config, client])]
 
 
-def _run_apps(module: str, nodes: int, run_config: Mapping[str, object]) -> None:
+def _run_apps(module: str, nodes: int, run_config: Mapping[str, object], client: str) -> None:
     follow_parent()
     flwr_home = storage.private_folder(Path(os.environ["FLWR_HOME"]))
-    app = _write_app(flwr_home / "app", module, run_config)
+    app = _write_app(flwr_home / "app", module, run_config, client)
     connection = {"address": f"{_HOST}:{_start_superlink()}", "insecure": True}
     (flwr_home / "config.toml").write_text(tomli_w.dumps({"superlink": {_CONNECTION: connection}}))
     # More workers than nodes would only cost memory and start-up time.
@@ -51,9 +53,9 @@ def _run_apps(module: str, nodes: int, run_config: Mapping[str, object]) -> None
         sys.exit(" ".join(f"The run is {run['status']}. {run['status-details']}".split()))
 
 
-def _write_app(folder: Path, module: str, run_config: Mapping[str, object]) -> Path:
+def _write_app(folder: Path, module: str, run_config: Mapping[str, object], client: str) -> Path:
     # Flower looks for an assignment of each name in the source, before it imports anything.
-    source = f"import {module} as apps\nclient = apps.client\nserver = apps.server\n"
+    source = f"import {module} as apps\nclient = apps.{client}\nserver = apps.server\n"
     (storage.private_folder(folder) / "demo_apps.py").write_text(source)
     components = {"serverapp": "demo_apps:server", "clientapp": "demo_apps:client"}
     app = {"publisher": "flower-ppfl", "components": components, "config": dict(run_config)}

@@ -1,5 +1,6 @@
 """The whole system from sensor to report, in the folder that ``FLOWER_PPFL_HOME`` names."""
 
+import copy
 from pathlib import Path
 
 import torch
@@ -8,9 +9,9 @@ from flower_ppfl import load_model
 from flower_ppfl.audit import anchor
 from flower_ppfl.core import storage
 from flower_ppfl.demo import DELTA, learning, oversight, training
-from flower_ppfl.demo.factories import equip, factory_folders
+from flower_ppfl.demo.factories import equip, factory_folders, store_references
 from flower_ppfl.demo.narrator import Narrator
-from flower_ppfl.demo.scenario import Scenario
+from flower_ppfl.demo.scenario import REFERENCES, Scenario
 from flower_ppfl.demo.source import Source
 from flower_ppfl.demo.split import Split, pooled
 from flower_ppfl.detection.centre import default_roster
@@ -33,10 +34,10 @@ def run_demo(
     with narrator.step("Each factory anchors its records on the chain"):
         roots = [root for folder in factory_folders().values() for root in anchor(folder)]
         narrator.say(f"{len(roots)} Merkle roots, one a factory and hour, on an embedded chain.")
-    with narrator.step("The server pre-trains, and each factory tries alone"):
-        narrator.say(f"The server has {len(data.server.labels)} records of its own.")
+    with narrator.step("The server makes a starting model, and each factory tries alone"):
+        narrator.say(f"The server has {len(data.server.labels)} public reference records.")
         narrator.say(f"Accuracy on all factories' {len(test):,} test records:")
-        start = learning.pretrain(factory, data.server)
+        start = learning.first_model(source, factory, storage.home() / REFERENCES)
         starting_accuracy = learning.accuracy(start, test)
         narrator.accuracy("starting model", starting_accuracy)
         lone = parse_factory(scenario.alone().factory_config(source))
@@ -52,7 +53,7 @@ def run_demo(
     with narrator.step("A factory looks for faults, and reports to the centre"):
         detected = oversight.detect_fault(first, source, narrator)
 
-    final = learning.network_for(factory)()
+    final = copy.deepcopy(start)
     final.load_state_dict(load_model(factory_folders()[first]).to_torch_state_dict())
     noised = scenario.noise != "none"
     summary = DemoSummary(
@@ -86,6 +87,7 @@ def training_records(data: Split) -> dict[str, int]:
 
 def _collect(scenario: Scenario, source: Source, data: Split, narrator: Narrator) -> None:
     tables = scenario.factory_config(source)
+    store_references(storage.home() / REFERENCES, tables, data.server)
     for folder, train, test in zip(factory_folders().values(), data.train, data.test, strict=True):
         equip(folder, tables, train, test)
     narrator.say(f"Data: {source.description}.")

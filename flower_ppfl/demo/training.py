@@ -18,6 +18,7 @@ from flower_ppfl.demo.split import FACTORIES
 from flower_ppfl.demo.superlink import command_for
 from flower_ppfl.demo.supervisor import LOG_NAME, require_success, supervised
 from flower_ppfl.errors import TrainingError
+from flower_ppfl.linear import LinearClassifier
 
 
 def train_together(scenario: Scenario, start: torch.nn.Module, narrator: Narrator) -> Journal:
@@ -25,7 +26,8 @@ def train_together(scenario: Scenario, start: torch.nn.Module, narrator: Narrato
     model = storage.server_folder() / "starting-model.npz"
     write_model(model, b"", learning.arrays(start))
     run_config = asdict(scenario) | {"starting-model": str(model)}
-    command = command_for("flower_ppfl.demo.federation", FACTORIES, run_config)
+    client = "client" if isinstance(start, LinearClassifier) else "network_client"
+    command = command_for("flower_ppfl.demo.federation", FACTORIES, run_config, client)
     with supervised(command, storage.home()) as child:
         for entry in _finished_rounds(child):
             label = f"round {entry.number}/{scenario.rounds}"

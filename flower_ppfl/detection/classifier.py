@@ -14,6 +14,7 @@ from flower_ppfl.core.state.saved_models import find_model
 from flower_ppfl.detection.network import FaultClassifier
 from flower_ppfl.detection.sealed import MAX_CLASSES
 from flower_ppfl.errors import ConfigError
+from flower_ppfl.linear import LinearClassifier
 from flower_ppfl.records import Factory
 
 _EXCERPT = 60
@@ -29,7 +30,7 @@ class Classifier:
     model : Path
         A saved model, or a node's folder for its newest one.
     network : torch.nn.Module, optional
-        The module that the model's arrays belong to; by default the demo's fault classifier.
+        The module that the model's arrays belong to; by default one of our own.
     """
 
     def __init__(self, factory: Factory, model: Path, network: torch.nn.Module | None) -> None:
@@ -39,9 +40,7 @@ class Classifier:
                 f"Detection needs 2 to {MAX_CLASSES - 1} classes. List them under [labels] in the "
                 "factory's config, in the order of the model's outputs."
             )
-        if network is None:
-            network = FaultClassifier(len(factory.input_names), len(factory.classes))
-        self.factory, self._network = factory, network.eval()
+        self.factory = factory
         found = find_model(model.expanduser())
         path, saved = found.path, found.inputs
         _require_same(saved, factory.inputs(), path)
@@ -49,13 +48,7 @@ class Classifier:
         self.checked = saved.keys() >= factory.inputs().keys()
         arrays = flower_ppfl.load_model(path)
         self.digest = hashlib.sha256(b"".join(a.data for a in arrays.values())).hexdigest()
-        try:
-            network.load_state_dict(arrays.to_torch_state_dict())
-        except RuntimeError as error:
-            raise ConfigError(
-                f"The saved model does not fit {type(network).__name__}. Name the module that it "
-                f"was trained in with --network MODULE:NAME. {error}"
-            ) from None
+        self._network = _loaded(network, arrays.to_torch_state_dict(), factory).eval()
 
     @torch.no_grad()
     def classify(self, records: NDArray[np.float32]) -> list[int]:
@@ -75,6 +68,24 @@ class Classifier:
             )
         verdicts: list[int] = scores.argmax(1).tolist()
         return verdicts
+
+
+def _loaded(
+    network: torch.nn.Module | None, state: Mapping[str, torch.Tensor], factory: Factory
+) -> torch.nn.Module:
+    if network is None:
+        widths = len(factory.input_names), len(factory.classes)
+        if LinearClassifier.holds(state):
+            return LinearClassifier.of(state, *widths)
+        network = FaultClassifier(*widths)
+    try:
+        network.load_state_dict(state)
+    except RuntimeError as error:
+        raise ConfigError(
+            f"The saved model does not fit {type(network).__name__}. Name the module that it "
+            f"was trained in with --network MODULE:NAME. {error}"
+        ) from None
+    return network
 
 
 def _require_same(saved: Mapping[str, str], given: Mapping[str, str], path: Path) -> None:

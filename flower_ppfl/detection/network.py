@@ -1,4 +1,4 @@
-"""The bearing fault classifier that the demo trains and ``flower-ppfl detect`` runs by default."""
+"""The network that the demo trains where it beats the linear classifier. ``detect`` knows it."""
 
 from typing import Any
 

@@ -26,12 +26,21 @@ def gaussian_multiplier(epsilon: float, delta: float) -> float:
 
 @lru_cache
 def sampled_multiplier(
-    epsilon: float, delta: float, steps: int, sample_rate: float, besides: tuple[Gaussian, ...]
+    epsilon: float,
+    delta: float,
+    steps: int,
+    sample_rate: float,
+    besides: tuple[Gaussian, ...],
+    added: int = 0,
 ) -> float:
-    """Return the least multiplier that fits sampled steps, and other releases, in a budget."""
+    """Return the least multiplier that fits sampled steps, and other releases, in a budget.
+
+    ``added`` is 1 if a neighbour has another record in the place of the one that it lacks.
+    """
 
     def fits(multiplier: float) -> bool:
-        return epsilon_spent([Gaussian(multiplier, steps, sample_rate), *besides], delta) <= epsilon
+        sampled = Gaussian(multiplier, steps, sample_rate, added=added)
+        return epsilon_spent([sampled, *besides], delta) <= epsilon
 
     return _MARGIN * _least(fits, 5e-4)
 

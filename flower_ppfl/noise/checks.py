@@ -5,6 +5,7 @@ from numbers import Integral, Real
 from flower_ppfl.errors import ConfigError
 
 MAX_COUNT = 10**7
+LEAST_EPSILON = 1e-3
 
 
 def number(name: str, value: object, low: float, high: float) -> float:
@@ -29,7 +30,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def epsilon(value: object, name: str = "epsilon") -> float:
-    return number(name, value, 1e-3, 1e6)
+    return number(name, value, LEAST_EPSILON, 1e6)
 
 
 def delta(value: object, name: str = "delta") -> float:

@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -15,6 +15,7 @@ from flower_ppfl.noise.accounting import gaussian_multiplier
 from flower_ppfl.noise.gaussian import Gaussian
 from flower_ppfl.noise.kept import Noised, draw_once
 from flower_ppfl.noise.ledger import Ledger
+from flower_ppfl.noise.references import RADIUS, Balls, Scaling
 from flower_ppfl.noise.release import Device, RandomisedResponse, as_labels, as_readings
 from flower_ppfl.noise.spending import SpendingPlan
 
@@ -47,6 +48,9 @@ class DeviceNoise:
         The part of epsilon that randomised response spends.
     label_device : str, optional
         The one device that reports a private label; by default the first.
+    references : (features, labels), optional
+        Records that everyone may see, of every class. A record is then clipped to a ball about its
+        class's mean, which needs far less noise than the bounds do. It needs public labels.
     """
 
     epsilon: float
@@ -58,6 +62,7 @@ class DeviceNoise:
     public_labels: bool = False
     label_share: float = 0.25
     label_device: str | None = None
+    references: tuple[Any, Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         checks.settle(
@@ -81,11 +86,24 @@ class DeviceNoise:
             )
         if self.label_device is not None:
             self._bounds_of(self.label_device)
+        if self.references is not None:
+            if not self.public_labels:
+                raise ConfigError(
+                    "A record is clipped about its class's references, which gives its label "
+                    "away. Declare public_labels, or leave references out."
+                )
+            values = as_readings(self.references[0], sum(map(len, self.bounds.values())))
+            labels = as_labels(self.references[1])
+            if not labels or len(labels) != len(values):
+                raise DataError("references must hold one or more records, and a label for each.")
+            checks.settle(self, references=(values.tolist(), labels))
 
     def sigmas(self, device: str) -> NDArray[np.float64]:
         """Return the noise's standard deviation for each of a device's signals, in their units."""
         low, high = self._bounds_of(device).T
-        return np.asarray(self._unit_sigma(device) * (high - low))
+        balls = self._balls(device)
+        units = balls.units / 2 if balls else 1
+        return np.asarray(self._unit_sigma(device) * units * (high - low))
 
     def open(self, device: str, *, ledger: Ledger, dataset: str) -> Device:
         """Charge the ledger for a data set, and return the mechanism of one of its devices.
@@ -145,7 +163,10 @@ class DeviceNoise:
             values = np.hstack([part.values for part in parts.values()])
             return values, None if reported is None else np.array(reported)
 
-        values, reported = draw_once(draw, ledger.folder, name, asdict(self), readings, label_list)
+        settings = asdict(self)
+        if self.references is None:  # The settings name the kept copy, and older ones lack this.
+            del settings["references"]
+        values, reported = draw_once(draw, ledger.folder, name, settings, readings, label_list)
         original = np.asarray(features)
         dtype = np.float64 if original.dtype == np.float64 else np.float32
         return values.reshape(-1, *original.shape[1:]).astype(dtype), reported
@@ -180,7 +201,27 @@ class DeviceNoise:
             labels = RandomisedResponse(self.classes, self._label_epsilon())
         else:
             labels = "dropped"
-        return Device(self._bounds_of(device), self._unit_sigma(device), self.block, labels)
+        bounds, sigma = self._bounds_of(device), self._unit_sigma(device)
+        return Device(bounds, sigma, self.block, labels, self._balls(device))
+
+    def _balls(self, device: str) -> Balls | None:
+        if self.references is None:
+            return None
+        low, high = np.vstack([self._bounds_of(name) for name in self.bounds]).T
+        values = 2 * (np.clip(self.references[0], low, high) - low) / (high - low) - 1
+        labels = np.array(self.references[1])
+        own = np.array([name == device for name, pairs in self.bounds.items() for _ in pairs])
+        return Balls(
+            {label: values[labels == label].mean(axis=0)[own] for label in set(labels.tolist())},
+            Scaling.of(values, labels).units[own],
+            self._radius(device),
+        )
+
+    def _radius(self, device: str) -> float:
+        return RADIUS * math.sqrt(self._share(device))
+
+    def _share(self, device: str) -> float:
+        return len(self.bounds[device]) / sum(map(len, self.bounds.values()))
 
     def _labeller(self) -> str:
         return self.label_device or next(iter(self.bounds))
@@ -201,12 +242,13 @@ class DeviceNoise:
         if self.split == "even":
             return gaussian_multiplier(epsilon / devices, self.delta / devices)
         # Shares in proportion to the number of signals give the least total variance.
-        share = len(self.bounds[device]) / sum(map(len, self.bounds.values()))
-        return gaussian_multiplier(epsilon, self.delta) / math.sqrt(share)
+        return gaussian_multiplier(epsilon, self.delta) / math.sqrt(self._share(device))
 
     def _unit_sigma(self, device: str) -> float:
-        """The noise on signals scaled to [0, 1], where the bounds' diameter is a square root."""
-        return self._multiplier(device) * math.sqrt(len(self.bounds[device])) / self.block
+        """The noise on signals scaled to [0, 1], or else to the references' units."""
+        box = math.sqrt(len(self.bounds[device]))
+        diameter = box if self.references is None else 2 * self._radius(device)
+        return self._multiplier(device) * diameter / self.block
 
 
 @dataclass(frozen=True, kw_only=True)

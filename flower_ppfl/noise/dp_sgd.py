@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import flower_ppfl.noise.checks as checks
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.noise.accounting import gaussian_multiplier, sampled_multiplier
+from flower_ppfl.noise.accounting import epsilon_spent, gaussian_multiplier, sampled_multiplier
 from flower_ppfl.noise.gaussian import Gaussian
 from flower_ppfl.noise.spending import Account, Entry, SpendingPlan, total_epsilon
 
@@ -27,6 +27,8 @@ class DpSgd:
     ----------
     epsilon, delta : float
         The budget of the whole training, for adding or removing one record.
+    replacing : bool (default: False)
+        Make the budget hold for replacing a record, which takes about twice the noise.
     rounds : int
         The number of rounds that the budget covers. The node declines to train after that.
     epochs : int (default: 1)
@@ -50,6 +52,7 @@ class DpSgd:
     epsilon: float
     delta: float
     rounds: int
+    replacing: bool = False
     epochs: int = 1
     sample_rate: float = 0.1
     clip_norm: float = 1.0
@@ -62,6 +65,7 @@ class DpSgd:
             epsilon=checks.epsilon(self.epsilon),
             delta=checks.delta(self.delta),
             rounds=checks.count("rounds", self.rounds),
+            replacing=checks.flag("replacing", self.replacing),
             epochs=checks.count("epochs", self.epochs),
             sample_rate=checks.number("sample_rate", self.sample_rate, 1e-6, 1),
             clip_norm=checks.clip_norm(self.clip_norm),
@@ -90,8 +94,13 @@ class DpSgd:
         count = Gaussian(_COUNT_NOISE * gaussian_multiplier(self.epsilon, self.delta))
         once = {RECORD_COUNT: count} if count_records else {}
         steps = self.epochs * self.steps_per_epoch
+        # Replacing a record leaves the count as it was.
+        besides = () if self.replacing else tuple(once.values())
         multiplier = sampled_multiplier(
-            self.epsilon, self.delta, self.rounds * steps, self.sample_rate, tuple(once.values())
+            self.epsilon, self.delta, self.rounds * steps, self.sample_rate, besides, self.replacing
         )
-        each_round = Gaussian(multiplier, steps, self.sample_rate)
-        return SpendingPlan(self.epsilon, self.delta, self.rounds, each_round, once)
+        each_round, epsilon = Gaussian(multiplier, steps, self.sample_rate), self.epsilon
+        if self.replacing:  # The ledger's budgets are for adding or removing.
+            spent = epsilon_spent([each_round.times(self.rounds), *once.values()], self.delta)
+            epsilon = max(spent, checks.LEAST_EPSILON)
+        return SpendingPlan(epsilon, self.delta, self.rounds, each_round, once)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from flower_ppfl.errors import DataError
+from flower_ppfl.noise.references import Balls
 
 # Readings become whole multiples of 2^-60 of their range, and the noise is a discrete Gaussian
 # on that grid. Calibration's margin covers what rounding a block's mean adds to its sensitivity.
@@ -51,9 +52,16 @@ class Device:
     unit_sigma: float
     block: int
     labels: RandomisedResponse | Literal["public", "dropped", "refused"]
+    balls: Balls | None = None
+    """If set, they bound a record's effect, and ``unit_sigma`` is in their units."""
 
     def check_labels(self, labels: Sequence[Hashable] | None, records: int) -> None:
         """Refuse labels that `release` could not protect."""
+        if self.balls and (labels is None or set(labels) - self.balls.centres.keys()):
+            raise DataError(
+                "A record's label is missing, or no reference record has it. Correct it, or add "
+                "reference records of its class."
+            )
         if labels is None:
             return
         if len(labels) != records:
@@ -81,7 +89,12 @@ class Device:
                 reported = self.labels(reported)
         low, high = self.bounds.T
         scaled = (np.clip(readings, low, high) - low) / (high - low)
-        noised = _add_discrete_gaussian(scaled[members].mean(axis=1), self.unit_sigma)
+        if self.balls:
+            offsets = self.balls.offsets(2 * scaled - 1, list(labels or ()))
+            noised = _add_discrete_gaussian(offsets[members].mean(axis=1), self.unit_sigma)
+            noised = (self.balls.estimates(noised, reported or [], self.unit_sigma) + 1) / 2
+        else:
+            noised = _add_discrete_gaussian(scaled[members].mean(axis=1), self.unit_sigma)
         return Released(low + noised * (high - low), reported, members)
 
 

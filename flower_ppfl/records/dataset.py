@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sqlalchemy import Connection, select
 
-from flower_ppfl.errors import ConfigError
+from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.logs import logger
 from flower_ppfl.noise.dp_sgd import protecting_records
 from flower_ppfl.records import schema
@@ -130,6 +130,17 @@ def load_dataset(
         logger.warning("Left out %d records without a known label or a device's part.", left_out)
     y, weight = np.array(labels, dtype=np.int64), max(readings, min(1, len(labels)))
     return Dataset(kept.x(), y, weight, np.array(machines, dtype=object))
+
+
+def load_references(folder: str | os.PathLike[str], factory: Factory) -> Dataset:
+    """Load the store in a folder of reference records, which everyone may see."""
+    plain = factory.model_copy(update={"database": None, "device_noise": None, "dp_sgd": None})
+    records = load_dataset(folder, plain)
+    if not len(records):
+        raise DataError(
+            f"{folder} has no labelled reference records. Store some with `flower-ppfl ingest`."
+        )
+    return records
 
 
 def stored_inputs(

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
+from string import digits
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -70,7 +71,8 @@ class DeviceSettings(ConfigTable):
 
     def _bounds_key(self, output: str, given: Mapping[str, object]) -> str:
         signal, _, part = output.rpartition(".")
-        for name in (output, signal if part.isdecimal() else part):
+        whole = (f"{signal}.bands", "bands") if signal and part.rstrip(digits) == "band" else ()
+        for name in (output, signal if part.isdecimal() else part, *whole):
             if folded(name) in given:
                 return folded(name)
         raise ValueError(f"bounds has no [low, high] for {output}")
@@ -96,6 +98,7 @@ class DeviceNoiseSettings(ConfigTable):
     delta: _Delta = 1e-5
     composition: Literal["exact", "even"] = "exact"
     block: Annotated[Count, Field(le=100_000)] = 1
+    references: str | None = None
 
 
 class HoldoutSettings(ConfigTable):
@@ -108,12 +111,14 @@ class TrainingSettings(ConfigTable):
     learning_rate: Positive = 0.05
     momentum: Annotated[Number, Field(ge=0, lt=1)] = 0.9
     server_sets_rate: StrictBool = False
+    class_weights: tuple[Positive, ...] = ()
 
 
 class DpSgdSettings(ConfigTable):
     epsilon: Positive
     delta: _Delta = 1e-5
     rounds: Count
+    replacing: StrictBool = False
     clip_norm: Positive = 1.0
     sample_rate: Annotated[Positive, Field(le=1)] = 0.1
     public_size: Count | None = None
@@ -236,12 +241,16 @@ class Factory(ConfigTable):
                 "hold copies a reading into later records, which the noise does not cover. "
                 "Put it after a window step, or use fill-missing"
             )
+        if len(self.training.class_weights) not in (0, len(self.classes)):
+            raise ValueError("class_weights needs one number for each of the [labels] classes")
         if self.device_noise is None:
             return self
         if not self.devices or not all(device.bounds for device in self.devices):
             raise ValueError("[device_noise] needs devices, each with its bounds")
         if self.device_noise.block > 1 and self.classes and not self.public_labels:
             raise ValueError("a block shows its label. Set block = 1, or public = true in [labels]")
+        if self.device_noise.references is not None and not (self.classes and self.public_labels):
+            raise ValueError("references need classes, and public = true, in [labels]")
         return self
 
 

@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from sqlalchemy import func, select
 
+from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.noise import DeviceNoise, Ledger
 from flower_ppfl.noise.release import Device
 from flower_ppfl.records import schema
+from flower_ppfl.records.dataset import load_references
 from flower_ppfl.records.factory import DeviceNoiseSettings, Factory, node_factory
 from flower_ppfl.records.feed import Rows
 from flower_ppfl.records.noised_once import NoisedFile, require_not_noised
@@ -46,6 +48,7 @@ class Releaser:
             block=settings.block,
             classes=factory.classes,
             public_labels=factory.public_labels,
+            references=_references(factory, settings, folder),
         )
         self._private_labels = not factory.public_labels
         self._ledger, self._dry_run = Ledger(folder), dry_run
@@ -101,7 +104,8 @@ class Releaser:
 
     def needs_labels(self, device: str) -> bool:
         """Tell whether a record that this device stored without a label could never get one."""
-        return bool(self._noise.classes) and (self._noise.block > 1 or device == self._labeller)
+        by_class = self._noise.block > 1 or self._noise.references is not None
+        return bool(self._noise.classes) and (by_class or device == self._labeller)
 
     def _clipped(self, device: str, rows: Rows) -> Counter[str]:
         """Count each signal's values that lie outside its bounds."""
@@ -140,6 +144,26 @@ class Releaser:
             by_label.setdefault(label, []).append(row)
         whole = (row for own in by_label.values() for row in own[: len(own) // block * block])
         return np.array(sorted(whole), dtype=np.intp)
+
+
+def _references(
+    factory: Factory, settings: DeviceNoiseSettings, folder: Path
+) -> tuple[NDArray[np.float64], list[str]] | None:
+    """Return the reference records that the config names, in the signals' own units."""
+    if settings.references is None:
+        return None
+    source = folder / Path(settings.references).expanduser()
+    if source.resolve() == folder.resolve():
+        raise ConfigError("references names the node's own folder. Give them one of their own.")
+    records = load_references(source, factory)
+    labels = [factory.classes[index] for index in records.y]
+    if missing := [name for name in factory.classes if name not in labels]:
+        raise DataError(
+            f"{source} has no reference record of the class {missing[0]!r}, and device noise clips "
+            "each class about its own. Store some, or remove references from [device_noise]."
+        )
+    low, high = np.vstack([device.bounds for device in factory.devices]).T
+    return low + (records.x + 1.0) / 2 * (high - low), labels
 
 
 def _newest(writer: Writer) -> int:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from flower_ppfl.errors import DataError
-from flower_ppfl.records.features import FEATURES, Feature, window_features
+from flower_ppfl.records.features import BANDS, FEATURES, Feature, window_features
 from flower_ppfl.records.names import repeated
 from flower_ppfl.records.readings import Readings
 from flower_ppfl.records.settings import ConfigTable, Count, Number, Positive
@@ -87,6 +87,19 @@ class Features(ConfigTable):
 
     step: Literal["features"]
     names: Annotated[tuple[Feature, ...], Field(min_length=1)] = FEATURES
+    bands: Annotated[Count, Field(le=MAX_WINDOW)] = BANDS
+
+    @property
+    def parts(self) -> list[str]:
+        """The names of a signal's values."""
+        bands = [f"band{number + 1}" for number in range(self.bands)]
+        return [part for name in self.names for part in (bands if name == "bands" else [name])]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if "bands" in self.model_fields_set and "bands" not in self.names:
+            raise ValueError('bands has no effect unless names has "bands"')
+        return self
 
 
 Filling = FillMissing | Hold
@@ -113,7 +126,9 @@ def output_names(signals: Sequence[str], steps: Sequence[Step]) -> tuple[str, ..
         elif isinstance(step, Features):
             if twice := repeated(step.names):
                 raise ValueError(f"the feature {twice} is named twice")
-            parts = step.names
+            if "bands" in step.names and step.bands > len(parts) // 2:
+                raise ValueError(f"this window has {len(parts) // 2} bands at most. Lower bands")
+            parts = step.parts
     return tuple(f"{signal}.{part}" for signal in signals for part in parts) or tuple(signals)
 
 
@@ -126,7 +141,8 @@ def describe_steps(steps: Sequence[Step], sample_rate: float | None) -> str:
                 f"window {step.size}{f' at {sample_rate!r} Hz' if sample_rate else ''}"
             )
         elif isinstance(step, Features):
-            described.append(" ".join([step.step, *step.names]))
+            names = (f"{step.bands} bands" if name == "bands" else name for name in step.names)
+            described.append(" ".join([step.step, *names]))
         elif not isinstance(step, DropMissing | Hold):
             described.append(" ".join(str(value) for _, value in step))
     return ", ".join(described) or "none"
@@ -221,7 +237,7 @@ class Pipeline:
         elif rows.sample_rate is None and "spectral_centroid" in step.names:
             raise DataError("spectral_centroid needs a sample_rate. Set it in the factory config.")
         else:
-            windows = window_features(windows, rows.sample_rate or 1, step.names)
+            windows = window_features(windows, rows.sample_rate or 1, step.names, step.bands)
         return rows.replaced(values=windows.reshape(len(rows), -1))
 
     def _on_grid(self, grid: Grid, rows: Readings) -> Readings:

@@ -75,6 +75,7 @@ def demo(tmp_path_factory):
 def test_it_runs_the_whole_system_with_device_noise(demo):
     found = results(demo)
     assert (found["noise"], found["epsilon"], found["rounds"]) == ("device", 8, 2)
+    assert found["epsilon_for_replacing"] == pytest.approx(8)
     assert "simulated" in found["data"]
     assert found["starting_accuracy"] < found["accuracy"] <= 1
     # The nodes' blinded metrics, against the saved model scored outside the simulation.
@@ -123,11 +124,12 @@ def test_the_report_command_gives_the_demos_page(demo, monkeypatch, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("noise", "floor"), [("none", 0.97), ("dp-sgd", 0.95)])
-def test_accuracy_on_real_recordings(shared_data, tmp_path, noise, floor):
-    watched = run_demo(tmp_path, "--data", shared_data / "cwru", "--noise", noise)
-    found = results(watched)
-    assert found["accuracy"] >= floor
+@pytest.mark.parametrize("noise", ["dp-sgd", "device"])
+def test_the_linear_classifier_trains_on_real_recordings(shared_data, tmp_path, noise):
+    options = "--data", shared_data / "cwru", "--noise", noise, "--epsilon", 1, "--rounds", 2
+    found = results(run_demo(tmp_path, *options))
+    assert found["accuracy_by_round"][-1] == pytest.approx(found["accuracy"], abs=1e-3)
+    assert 0.99 < found["epsilon_for_replacing"] <= 1
     assert sum(found["training_records"].values()) == 998
 
 

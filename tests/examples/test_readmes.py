@@ -136,7 +136,7 @@ def test_the_factory_app_packs_no_key_even_outside_git(tmp_path):
     subprocess.run(["flwr", "build"], cwd=folder, check=True, capture_output=True)
     [bundle] = folder.glob("*.fab")
     with zipfile.ZipFile(bundle) as packed:
-        assert "pumps/model.py" in packed.namelist()
+        assert {"pumps/client_app.py", "factory.toml"} <= {*packed.namelist()}
         assert not [name for name in packed.namelist() if name.startswith("state")]
 
 

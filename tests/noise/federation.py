@@ -24,8 +24,9 @@ class Watching(FedAvg):
 def federate(grid, model, rounds, inner=None, **options):
     reveal = "every-round" if "evaluate_fn" in options else "final"
     strategy = BlindedPaillierStrategy(inner or FedAvg(), reveal=reveal, key_bits=2048)
+    arrays = model if isinstance(model, ArrayRecord) else ArrayRecord(model.state_dict())
     with grid:
-        return strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=rounds, **options)
+        return strategy.start(grid, arrays, num_rounds=rounds, **options)
 
 
 def node_folder(partition):

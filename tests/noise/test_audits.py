@@ -11,8 +11,10 @@ from opacus.accountants.analysis.gdp import eps_from_mu
 from scipy import stats
 from torch.utils.data import TensorDataset
 
-from flower_ppfl.clients import dp_sgd, dp_sgd_step
+from flower_ppfl.clients import dp_sgd, dp_sgd_step, linear_training
+from flower_ppfl.linear import LinearClassifier
 from flower_ppfl.noise import DeviceNoise, DpSgd, UpdateNoise, release, update
+from flower_ppfl.records import Dataset
 from tests.noise.helpers import arrays_of, descend, ledger, linear, protected
 
 EPSILON, DELTA = 8, 1e-5
@@ -31,6 +33,43 @@ def device_scores(side):
     noise = DeviceNoise(epsilon=EPSILON, delta=DELTA, bounds=bounds, block=2)
     records = np.tile([[side * 1e6] * 3, [0] * 3], (3000, 1))
     return noise.apply(records, ledger=ledger(), name=str(side))[0] @ [1, 1 / 50, 1 / 3]
+
+
+def ball_scores(side):
+    """Opposite sides of the balls about the references' mean, over two devices."""
+    bounds, units = {"pump": [(-9, 9), (-450, 450)], "fan": [(-27, 27)]}, np.array([1, 50, 3])
+    references = np.outer([-1, 1], units), ["a", "a"]
+    noise = DeviceNoise(
+        epsilon=EPSILON,
+        delta=DELTA,
+        bounds=bounds,
+        block=2,
+        public_labels=True,
+        references=references,
+    )
+    records = np.tile([[side * 1e6] * 3, [0] * 3], (3000, 1))
+    return noise.apply(records, ["a"] * 6000, ledger=ledger(), name=str(side))[0] @ (1 / units)
+
+
+def linear_scores(side):
+    """One record of the built-in classifier, and in its place the same with the other label."""
+    noise = DpSgd(epsilon=EPSILON, delta=DELTA, rounds=1, replacing=True, public_size=1)
+    records = Dataset(np.zeros((1, 1), np.float32), np.array([int(side > 0)]), 1)
+
+    def run():
+        ledger().path.unlink(missing_ok=True)
+        model = LinearClassifier(np.empty((0, 1)), np.empty(0, np.int64), 2, 1)
+
+        def train():
+            linear_training.train(model, records, None)
+            return arrays_of(model)
+
+        weight = protected(linear_training.one_full_step(noise), train, arrays_of(model)).arrays[
+            "weight"
+        ]
+        return weight[1, 1] - weight[0, 1]
+
+    return np.array([run() for _ in range(200)])
 
 
 def update_scores(side):
@@ -69,12 +108,17 @@ def dp_sgd_scores(side):
 MECHANISMS = {
     # OpenDP takes no seed, so this audit has more trials in its place.
     "device": (device_scores, release, "_add_discrete_gaussian"),
+    "device, in a ball": (ball_scores, release, "_add_discrete_gaussian"),
+    "linear, replacing": (linear_scores, dp_sgd_step, "add_gaussian"),
     "update": (update_scores, update, "add_gaussian"),
     "dp-sgd": (dp_sgd_scores, dp_sgd_step, "add_gaussian"),
 }
 
 
-@pytest.mark.parametrize("mechanism", MECHANISMS)
+@pytest.mark.parametrize(
+    "mechanism",
+    [pytest.param(name, marks=[pytest.mark.long] * ("linear" in name)) for name in MECHANISMS],
+)
 def test_the_audit_fails_only_with_half_the_noise(mechanism, seeded, monkeypatch, tmp_path):
     scores, module, sampler = MECHANISMS[mechanism]
     as_built = audited_epsilon(scores(-1), scores(1))

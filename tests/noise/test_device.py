@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from flower_ppfl.errors import BudgetError, ConfigError, DataError, StorageError
-from flower_ppfl.noise import DeviceNoise, Ledger
+from flower_ppfl.noise import DeviceNoise, Ledger, release
 from tests.noise.helpers import ledger
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "noise"
@@ -47,6 +47,38 @@ def test_the_noise_is_as_stated_around_the_clipped_readings():
     assert sigmas == pytest.approx(0.600229 * 3**0.5 * np.array([10, 2]))
     assert noised.std(axis=0) == pytest.approx(sigmas, rel=0.06)
     assert (abs(noised.mean(axis=0) - [10, 0.5]) < 0.08 * sigmas).all()
+
+
+@pytest.mark.parametrize("scale", [1, 1e-7, 0])
+def test_in_a_ball_a_replaced_record_moves_a_mean_by_what_is_charged(monkeypatch, scale):
+    """Whatever the references are. The devices' shifts, each in its own deviations, compose."""
+    drawn = []
+    monkeypatch.setattr(release, "_add_discrete_gaussian", lambda v, s: drawn.append(v / s) or v)
+    references = scale * np.random.default_rng(0).normal(size=(6, 3)), [0, 1] * 3
+    bounds = {"pump": [(-99, 99)] * 2, "fan": [(-99, 99)]}
+    noise = DeviceNoise(
+        epsilon=1, delta=1e-5, bounds=bounds, block=3, public_labels=True, references=references
+    )
+    for side in (-1e9, 1e9):
+        noise.apply([[side] * 3, [0.1] * 3, [5] * 3], [1] * 3, ledger=ledger(), name=str(side))
+    shift = np.linalg.norm(np.hstack(drawn[:2]) - np.hstack(drawn[2:]))
+    # 3.7306 is Balle and Wang's deviation for this budget, at sensitivity 1.
+    assert (0.99 if scale else 0.5) < shift * 3.7306 <= 1
+
+
+def test_a_ball_needs_public_labels_that_its_references_have():
+    settings = {
+        "epsilon": 1,
+        "delta": 1e-5,
+        "bounds": {"pump": [(0, 1)]},
+        "references": ([0], ["a"]),
+    }
+    with pytest.raises(ConfigError, match="public_labels"):
+        DeviceNoise(**settings, classes="ab")
+    for labels in (None, ["b"]):
+        with pytest.raises(DataError, match="no reference record has it"):
+            DeviceNoise(**settings, public_labels=True).apply([0], labels, ledger=ledger())
+    assert not ledger().statements()
 
 
 def test_blocks_hold_one_label_and_leave_the_remainder_out():

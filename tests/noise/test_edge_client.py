@@ -9,7 +9,7 @@ from torch import nn
 from flower_ppfl.clients import EdgeClient, UpdateNoise, edge_training
 from flower_ppfl.core import storage
 from flower_ppfl.core.state.journal import load_journals
-from flower_ppfl.core.state.models import read_inputs
+from flower_ppfl.core.state.models import read_about
 from flower_ppfl.detection.classifier import Classifier
 from flower_ppfl.errors import ConfigError, TrainingError
 from flower_ppfl.noise import Account
@@ -150,7 +150,7 @@ def test_among_more_it_is_left_out_and_cannot_use_their_model(seeded, caplog):
     assert any("partition-0" in line and "classes" in line for line in caplog.messages)
     assert any('"worn": recall' in line for line in caplog.messages)
     for model in storage.home().rglob("model.npz"):
-        assert read_inputs(model) == load_factory(node_folder(1)).inputs()
+        assert read_about(model).inputs == load_factory(node_folder(1)).inputs()
     with pytest.raises(ConfigError, match="The classes of the factory config"):
         Classifier(load_factory(node_folder(0)), node_folder(1), wrong_model())
 

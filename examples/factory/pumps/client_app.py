@@ -1,6 +1,5 @@
 """The ClientApp. It trains on the node's stored records, as its factory.toml says."""
 
 from flower_ppfl.clients import EdgeClient
-from pumps.model import Net
 
-app = EdgeClient(Net)
+app = EdgeClient()
