@@ -80,8 +80,9 @@ def _verdicts(report: Accepted) -> list[dict[str, str]]:
 def _as_json(report: Accepted) -> dict[str, Any]:
     return {
         "factory": report.factory,
+        "machine": report.findings.machine or None,
         "created": _made(report),
-        "model": report.findings.model,
+        "model": report.findings.model or None,
         "counts": report.findings.counts(),
         "records": _verdicts(report),
     }
@@ -90,7 +91,9 @@ def _as_json(report: Accepted) -> dict[str, Any]:
 def _as_text(report: Accepted) -> str:
     findings = report.findings
     stretches = list(pairwise([*lasting_changes(findings.verdicts), len(findings.verdicts)]))
-    lines = [f"{report.factory}, {_made(report)}, model {findings.model[:12]}", findings.summary()]
+    machine = f", machine {findings.machine!r}" if findings.machine else ""
+    judge = f"model {findings.model[:12]}" if findings.model else "by its baseline"
+    lines = [f"{report.factory}{machine}, {_made(report)}, {judge}", findings.summary()]
     for start, end in stretches[:_STRETCHES_SHOWN]:
         counts = Counter(findings.classes[verdict] for verdict in findings.verdicts[start:end])
         lines.append(

@@ -12,11 +12,13 @@ from flower_ppfl.core import storage
 from flower_ppfl.core.protocol.identity import Identity
 from flower_ppfl.detection.alarms import Alarm
 from flower_ppfl.detection.announcer import Announcer, note
-from flower_ppfl.detection.detector import Detector, read_through, require_records, require_room
+from flower_ppfl.detection.detector import Detector, no_records, require_room
+from flower_ppfl.detection.plant import Plant
 from flower_ppfl.detection.sealed import Findings, seal_report
-from flower_ppfl.detection.watcher import Watcher
+from flower_ppfl.detection.watcher import Machine, Watcher
 from flower_ppfl.errors import ConfigError
-from flower_ppfl.records import ReadOptions
+from flower_ppfl.records import ReadOptions, read_file
+from flower_ppfl.records.reading.files import naming
 
 _POLL_SECONDS = 0.5
 _RECORDS_KEPT = 100_000
@@ -48,25 +50,36 @@ class WatchOptions:
 
 
 def read_once(
-    path: Path, detector: Detector, options: ReadOptions, out: Announcer, sealer: Sealer | None
+    path: Path, plant: Plant, options: ReadOptions, out: Announcer, sealer: Sealer | None
 ) -> None:
-    for alarms in read_through(detector, path, options):
-        out.alarms(alarms, path)
+    """Read a file to its end. Each machine in it has its own alarms and its own report."""
+    detectors: dict[str, Detector] = {}
+    for readings in read_file(path, options):
+        if (key := readings.machine.casefold()) not in detectors:
+            detectors[key] = plant.detector(readings.machine)
+        detector = detectors[key]
+        with naming(path):
+            out.alarms(detector.feed(readings), path, detector.machine)
         if sealer:
             require_room(detector, path)
         elif detector.waiting > _RECORDS_KEPT:
             _hand_over(detector, out, None)
-    if not out.status:  # A sensor that is dead throughout is a finding, and leaves no record.
-        require_records(detector, path)
-    report = _hand_over(detector, out, sealer)
-    out.summary(detector.sensors.incomplete_rows)
-    if report:
-        out.report(report)
+    # A sensor that is dead throughout is a finding, and leaves no record.
+    if not out.status and not any(detector.records for detector in detectors.values()):
+        raise no_records(path)
+    for detector in detectors.values():
+        if detector.machine and not detector.records:
+            note(no_records(f"The machine {detector.machine!r}"))
+    reports = [(_hand_over(one, out, sealer), one.machine) for one in detectors.values()]
+    out.summary([detector.gaps for detector in detectors.values()])
+    for report, machine in reports:
+        if report:
+            out.report(report, machine)
 
 
 def watch(
     path: Path,
-    new_detector: Callable[[], Detector],
+    plant: Plant,
     options: ReadOptions,
     settings: WatchOptions,
     out: Announcer,
@@ -75,12 +88,17 @@ def watch(
     """Watch until interrupted, or until the first alarm if the settings say so."""
     if not path.parent.is_dir():
         raise ConfigError(f"There is no folder {path.parent}. Correct the path.")
-    watcher = Watcher(path, new_detector, options, pattern=settings.pattern)
+    watcher = Watcher(path, plant, options, pattern=settings.pattern)
     note(f"Watching {path}{'' if path.exists() else ', which is not there yet'}. Ctrl-C stops.")
 
-    def hand_over(detector: Detector) -> None:
-        if report := _hand_over(detector, out, sealer):
-            out.report(report)
+    def hand_over(machine: Machine) -> None:
+        if machine.detector and (report := _hand_over(machine.detector, out, sealer)):
+            out.report(report, machine.name)
+
+    def announce(machine: Machine, alarms: list[Alarm]) -> None:
+        out.alarms(alarms, machine.path, machine.name)
+        if alarms or (machine.detector and machine.detector.waiting > _RECORDS_KEPT):
+            hand_over(machine)
 
     with _stop_requests() as stops:
 
@@ -92,23 +110,23 @@ def watch(
         starting = True
         while True:
             for machine, alarms in watcher.poll():
-                out.alarms(alarms, machine.path)
-                if alarms or machine.detector.waiting > _RECORDS_KEPT:
-                    hand_over(machine.detector)
+                announce(machine, alarms)
                 if done():
                     break
-            if starting and watcher.errors and not watcher.machines and not path.is_dir():
+            heard = starting and any(m.detector and m.detector.records for m in watcher.machines)
+            if starting and watcher.errors and not heard and not path.is_dir():
                 raise watcher.errors[0]
             _show_errors(watcher)
-            out.alarms(watcher.silence(settings.silence), path)
+            for machine, alarms in watcher.silence(settings.silence):
+                announce(machine, alarms)
             if not done():
                 time.sleep(_POLL_SECONDS)
             if done():
                 break
             starting = False
     for machine in watcher.machines:
-        hand_over(machine.detector)
-    out.summary(sum(one.detector.sensors.incomplete_rows for one in watcher.machines))
+        hand_over(machine)
+    out.summary([one.detector.gaps for one in watcher.machines if one.detector])
     if stops:
         raise KeyboardInterrupt
 
@@ -127,26 +145,30 @@ def _stop_requests() -> Iterator[list[int]]:
 
 def _catch_up(watcher: Watcher, out: Announcer, done: Callable[[], bool]) -> None:
     """Read what is there already, and announce only the alarms that are still raised."""
-    raised: dict[object, tuple[Alarm, Path]] = {}
+    raised: dict[object, tuple[Alarm, Path, str]] = {}
     for machine, alarms in watcher.poll():
         if done():
             return
-        machine.detector.take_findings()
+        if machine.detector:
+            machine.detector.take_counts()
         for alarm in alarms:
-            key = id(machine), alarm.name, alarm.problem
+            key = id(machine), alarm.kind, alarm.problem, alarm.problem and alarm.name
             if alarm.raised:
-                raised[key] = alarm, machine.path
+                raised[key] = alarm, machine.path, machine.name
             else:
                 del raised[key]
-    for alarm, path in raised.values():
-        out.alarms([alarm], path)
+    for alarm, path, name in raised.values():
+        out.alarms([alarm], path, name)
 
 
 def _hand_over(detector: Detector, out: Announcer, sealer: Sealer | None) -> Path | None:
     """Count the detector's waiting verdicts, and seal them if there is a centre."""
+    if not sealer or not detector.waiting:
+        out.counts.update(detector.take_counts())
+        return None
     findings = detector.take_findings()
     out.counts.update(findings.counts())
-    return sealer.write(findings) if sealer and findings.verdicts else None
+    return sealer.write(findings)
 
 
 def _show_errors(watcher: Watcher) -> None:

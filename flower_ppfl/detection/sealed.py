@@ -22,27 +22,30 @@ if TYPE_CHECKING:
 MAX_RECORDS = 1_000_000
 MAX_CLASSES = 256
 MAX_BYTES = 64 * 2**20
-SENSOR_FAULT = "sensor fault"  # The class of a record that a broken sensor spoiled.
+#: The classes of records in which the model finds no fault, and another check finds something.
+OUT_OF_RANGE, UNUSUAL, SENSOR_FAULT = OTHER_CLASSES = "out of range", "unusual", "sensor fault"
 _MAGIC = b"flower-ppfl/detection\n"
-_VERSION = 1
-_LABEL = "detection-report/1"
+_VERSION = 2
+_LABEL = "detection-report/{}"
 _KEY_BYTES, _SIGNATURE_BYTES, _NONCE_BYTES = 32, 64, 16
 _WITHOUT_JOINERS = str.maketrans("", "", "\u200c\u200d")
 
 
 @dataclass(frozen=True)
 class Findings:
-    """What the model made of each record of one file."""
+    """What a detector made of each of one machine's records."""
 
     created: int
     """Unix seconds, by the factory's clock."""
     model: str
-    """SHA-256 of the model's arrays, in hex."""
+    """SHA-256 of the model's arrays, in hex. Empty for a baseline alone."""
     classes: list[str]
     places: list[str] = field(repr=False)
     """Each record's time, or else its position in the file."""
     verdicts: list[int] = field(repr=False)
     """Each record's index into ``classes``."""
+    machine: str = ""
+    """Empty for the unnamed one."""
 
     def counts(self) -> dict[str, int]:
         """Return the number of records of each class."""
@@ -80,24 +83,29 @@ class Report:
 def seal_report(findings: Findings, factory: "Identity", centre_key: bytes) -> bytes:
     """Return the bytes of a report that only the holder of ``centre_key`` can read."""
     # The size of the file must say nothing about the verdicts: each takes one byte, and spaces
-    # stand in for the one class that is listed only when it occurs.
+    # stand in for the classes that are listed only when they occur.
     fields = vars(findings) | {"verdicts": bytes(findings.verdicts).hex()}
-    padding = "" if SENSOR_FAULT in findings.classes else " " * len(f', "{SENSOR_FAULT}"')
-    body = secrets.token_bytes(_NONCE_BYTES) + (json.dumps(fields) + padding).encode()
-    signed = factory.public + factory.sign(_LABEL, centre_key + body) + body
-    return _MAGIC + bytes([_VERSION]) + seal(centre_key, _LABEL, signed)
+    absent = sum(len(f', "{name}"') for name in OTHER_CLASSES if name not in findings.classes)
+    body = secrets.token_bytes(_NONCE_BYTES) + (json.dumps(fields) + " " * absent).encode()
+    # A centre that knows only version 1 must refuse a machine's report, not drop its name.
+    version = _VERSION if findings.machine else 1
+    label = _LABEL.format(version)
+    signed = factory.public + factory.sign(label, centre_key + body) + body
+    return _MAGIC + bytes([version]) + seal(centre_key, label, signed)
 
 
 def unseal_report(sealed: bytes, centre: "Identity") -> Report:
     """Open a report and check its signature. Whether to trust the signer is up to the caller."""
     if not sealed.startswith(_MAGIC) or not len(_MAGIC) < len(sealed) <= MAX_BYTES:
         raise DataError("This is no detection report. Make one with `flower-ppfl detect`.")
-    storage.require_version("The report", sealed[len(_MAGIC)], _VERSION)
+    if (version := sealed[len(_MAGIC)]) != 1:
+        storage.require_version("The report", version, _VERSION)
+    label = _LABEL.format(version)
     try:
-        signed = centre.unseal(_LABEL, sealed[len(_MAGIC) + 1 :])
+        signed = centre.unseal(label, sealed[len(_MAGIC) + 1 :])
         factory, rest = signed[:_KEY_BYTES], signed[_KEY_BYTES:]
         signature, body = rest[:_SIGNATURE_BYTES], rest[_SIGNATURE_BYTES:]
-        verify(factory, _LABEL, centre.exchange_public + body, signature)
+        verify(factory, label, centre.exchange_public + body, signature)
     except VerificationError:
         raise VerificationError(
             "The report was altered, forged or sealed to another centre. "
@@ -120,15 +128,16 @@ def _parse(text: bytes) -> Findings:
                 "classes": list(classes),
                 "places": list(places),
                 "verdicts": str(packed),
+                **others,
             }:
-                verdicts = list(bytes.fromhex(packed))
+                verdicts, machine = list(bytes.fromhex(packed)), others.get("machine", "")
                 if (
                     0 <= created < 2**37
-                    and all(map(_is_plain_text, [model, *classes, *places]))
+                    and all(map(_is_plain_text, [model, machine, *classes, *places]))
                     and 0 < len(verdicts) == len(places) <= MAX_RECORDS
                     and max(verdicts) < len(classes) == len(set(classes)) <= MAX_CLASSES
                 ):
-                    return Findings(created, model, classes, places, verdicts)
+                    return Findings(created, model, classes, places, verdicts, machine)
     except (ValueError, RecursionError):
         pass
     raise VerificationError("The report is signed, but malformed. Have the factory make it again.")

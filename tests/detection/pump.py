@@ -39,3 +39,14 @@ def rows(flows, temps=None, start=0):
             zip(temps or moving(60, len(flows)), flows, strict=True), start
         )
     )
+
+
+def noisy(level, count):
+    return np.random.default_rng([level, count]).normal(level, 1, count).round(3).tolist()
+
+
+def of_machines(flows, start=0, header=True):
+    """Return one log for several machines, with a row for each in turn."""
+    logs = [rows([f"{flow},{name}" for flow in own], start=start) for name, own in flows.items()]
+    lines = sorted(line for log in logs for line in log.splitlines(keepends=True))
+    return "time,temp,flow,pump\n" * header + "".join(lines)

@@ -110,10 +110,15 @@ def test_sealing_the_same_signed_findings_again_is_still_a_replay(detect, cli):
     assert "replay" in cli("centre", "open", report, "again", status=1)
 
 
-def test_every_altered_byte_and_every_cut_is_refused():
+@pytest.mark.parametrize("findings", [FINDINGS, replace(FINDINGS, machine="p1")])
+def test_every_altered_byte_and_every_cut_is_refused(findings):
     centre = Identity.generate()
-    report = seal_report(FINDINGS, Identity.generate(), centre.exchange_public)
-    assert unseal_report(report, centre).findings == FINDINGS
+    report = seal_report(findings, Identity.generate(), centre.exchange_public)
+    assert unseal_report(report, centre).findings == findings
+    other_version = bytearray(report)
+    other_version[len(HEADER) - 1] ^= 3
+    with pytest.raises(VerificationError):
+        unseal_report(bytes(other_version), centre)
     for at, byte in enumerate(report):
         for changed in (report[:at] + bytes([byte ^ 0x80]) + report[at + 1 :], report[:at]):
             with pytest.raises(PpflError):
@@ -150,6 +155,8 @@ def test_another_centre_cannot_pass_a_report_on(detect, cli):
         {"verdicts": [0, 2]},
         {"created": 10**30},
         {"model": None},
+        {"machine": "\x1b[2J"},
+        {"machine": 7},
     ],
 )
 def test_a_factory_cannot_sign_nonsense_onto_the_centres_screen(node, cli, change):
@@ -165,7 +172,8 @@ def test_class_names_may_be_in_any_script(node, cli):
 def test_the_size_does_not_depend_on_the_verdicts():
     many, key = replace(FINDINGS, classes=list("abcdefghijklmnopq")), Identity.generate()
     reports = [replace(many, verdicts=verdicts) for verdicts in ([0, 0], [16, 3])]
-    reports.append(replace(many, classes=[*many.classes, sealed.SENSOR_FAULT], verdicts=[0, 17]))
+    for others in (*zip(sealed.OTHER_CLASSES, strict=True), sealed.OTHER_CLASSES):
+        reports.append(replace(many, classes=[*many.classes, *others], verdicts=[0, 17]))
     assert len({len(seal_report(one, key, key.exchange_public)) for one in reports}) == 1
 
 
@@ -273,3 +281,26 @@ def test_the_frozen_report_has_the_documented_layout():
     signed = digest(f"signature/{LABEL}", centre.exchange_public + box[96:])
     Ed25519PublicKey.from_public_bytes(box[:32]).verify(box[32:96], signed)
     assert json.loads(box[112:])["verdicts"] == "0001"
+
+
+def test_a_centre_and_reports_of_0_2_0_open_beside_one_with_a_machine(cli):
+    shutil.copytree(SAMPLES / "centre-0.2.0", centre_folder())
+    roster = "--roster", SAMPLES / "roster-v2.json"
+    cli("centre", "open", SAMPLES / "new-0.2.0.sealed")
+    cli("centre", "open", SAMPLES / "new-v2.sealed", *roster)
+    reports = json.loads(cli("centre", "list", "--json", *roster))["reports"]
+    assert [(one["factory"], one["machine"], one["counts"]) for one in reports] == [
+        ("south", None, {"cool": 1, "hot": 0, "sensor fault": 1}),
+        ("south", None, {"cool": 1, "hot": 1}),
+        ("west", "pump 2", {"normal": 1, "unusual": 1}),
+    ]
+
+
+def test_each_machine_has_its_own_report(detect, cli):
+    lines = [f"2025-01-31T08:0{n},{m}" for n in range(3) for m in ("A,20", "B,80")]
+    Path("fresh.csv").write_text("\n".join(["time,oven,heat", *lines, ""]))
+    paths = detect("--machine-column", "oven", "--out", "outbox").splitlines()
+    assert sorted(map(Path, paths)) == sorted(Path("outbox").iterdir())
+    reports = json.loads(cli("centre", "open", *paths, "--json"))["reports"]
+    assert [(one["machine"], one["counts"]["hot"]) for one in reports] == [("A", 0), ("B", 3)]
+    assert "north, machine 'B', " in cli("centre", "list")

@@ -14,7 +14,7 @@ from flower_ppfl.core.state.identity import load_identity
 from flower_ppfl.core.state.roster import write_roster
 from flower_ppfl.detection import runs, watcher
 from flower_ppfl.detection.centre import Centre, centre_folder
-from tests.detection.pump import HEADER, at, blocked, normal, rows
+from tests.detection.pump import HEADER, at, blocked, noisy, normal, of_machines, rows
 
 
 @pytest.fixture
@@ -39,8 +39,8 @@ def watch(pump, monkeypatch, capsys):
 
         monkeypatch.setattr(runs, "time", SimpleNamespace(sleep=sleep))
         monkeypatch.setattr(watcher, "time", SimpleNamespace(monotonic=lambda: len(polls)))
-        command = ["detect", path, "--watch", "--json", "--network", "pump_app:Net", *options]
-        assert main(command) == status
+        model = [] if "--baseline" in options else ["--network", "pump_app:Net"]
+        assert main(["detect", path, "--watch", "--json", *model, *options]) == status
         collect()
         run.errors, run.events = "".join(errors), [event for poll in polls for event in poll]
         return [[event["event"] for event in poll] for poll in polls]
@@ -163,3 +163,70 @@ def test_the_centre_gets_every_record_once(watch):
     assert polls == [[], [], ["fault", "report"], [], ["report", "summary"]]
     reports = [centre.accept(path).findings for path in sorted(Path("outbox").iterdir())]
     assert [place for one in reports for place in one.places] == [at(n) for n in range(38)]
+
+
+@pytest.mark.parametrize(("second", "events"), [(normal(60), []), (blocked(60), ["fault"])])
+def test_a_later_pump_neither_clears_a_fault_nor_loses_its_own(watch, second, events):
+    append("logs/pump101.csv", HEADER + rows(blocked(20)))()
+    later = append("logs/pump102.csv", HEADER + rows(second, start=20))
+    assert watch("logs", [later]) == [["fault"], events, ["summary"]]
+
+
+@pytest.mark.parametrize("dead", [HEADER + rows(normal(20)), HEADER, ""])
+def test_a_dead_logger_beside_a_live_one_is_reported(watch, dead):
+    append("logs/pump101.csv", dead)()
+    append("logs/pump102.csv", HEADER)()
+    steps = [append("logs/pump102.csv", rows(normal(2), start=2 * n)) for n in range(6)]
+    watch("logs", steps, "--silence", "2")
+    assert [(e["problem"], e["path"]) for e in watch.events[:-1]] == [
+        ("silent", "logs/pump101.csv")
+    ]
+
+
+def test_a_machine_of_a_column_falls_silent_and_comes_back_on_its_own(watch):
+    append("log.csv", of_machines({"A": normal(5), "B": normal(5)}))()
+    steps = [
+        append("log.csv", of_machines(dict.fromkeys(names, normal(2)), start, header=False))
+        for start, names in zip(range(10, 60, 10), ["A", "A", "A", "A", "Ab"], strict=True)
+    ]
+    watch("log.csv", steps, "--machine-column", "pump", "--silence", "2")
+    found = [(event["event"], event["machine"]) for event in watch.events[:-1]]
+    assert found == [("sensor", "B"), ("sensor-cleared", "B")]
+
+
+def test_a_named_machines_old_files_are_not_silent(watch):
+    steps = [append(f"logs/{n}.csv", HEADER + rows(normal(4), start=4 * n)) for n in range(6)]
+    assert not any(watch("logs", steps, "--machine", "p1", "--silence", "2")[:-1])
+
+
+def test_an_empty_folder_is_silent_until_a_file_comes(watch):
+    steps = [lambda: None] * 3 + [append("logs/pump.csv", HEADER + rows(normal(5)))]
+    polls = watch("logs", steps, "--silence", "2")
+    assert polls == [[], [], [], ["sensor"], ["sensor-cleared"], ["summary"]]
+
+
+def test_a_baseline_follows_one_machine_through_its_files(watch):
+    append("healthy.csv", HEADER + rows(noisy(70, 200)))()
+    parts = [noisy(70, 50), noisy(90, 10), noisy(90, 20), noisy(70, 60)]
+    steps = [append(f"logs/{n}.csv", HEADER + rows(p, start=60 * n)) for n, p in enumerate(parts)]
+    watch("logs", [], "--baseline", "healthy.csv", status=2)
+    assert "--machine" in watch.errors
+    polls = watch("logs", steps, "--baseline", "healthy.csv", "--machine", "p1")
+    assert polls == [[], [], [], ["unusual"], ["unusual-cleared"], ["summary"]]
+    assert watch.events[0]["machine"] == "p1"
+
+
+def test_a_machine_without_a_baseline_costs_the_others_nothing(watch):
+    append("healthy.csv", of_machines({"B": noisy(70, 200), "C": noisy(70, 200)}))()
+    append("log.csv", of_machines({"A": noisy(70, 40), "B": noisy(90, 40)}))()
+    options = "--baseline", "healthy.csv", "--machine-column", "pump", "--silence", "2"
+    assert watch("log.csv", [lambda: None] * 3, *options)[0] == ["unusual"]
+    assert watch.errors.count("machine 'A': there are healthy records only of 'B', 'C'") == 1
+    assert {e["machine"] for e in watch.events if e.get("problem") == "silent"} == {*"ABC"}
+
+
+def test_a_restart_announces_an_unusual_state_that_still_lasts(watch):
+    append("healthy.csv", HEADER + rows(noisy(70, 200)))()
+    append("log.csv", HEADER + rows(noisy(30, 40) + noisy(70, 80) + noisy(30, 40)))()
+    options = "--baseline", "healthy.csv", "--network", "pump_app:Net", "--skip-old"
+    assert watch("log.csv", [], *options)[0] == ["fault", "unusual"]
