@@ -19,7 +19,7 @@ SIGNALS = {
     "Volume Flow RateRMS": (32, 26, 1),
 }
 FILES = [f"valve1/{n}.csv" for n in range(16)] + [f"valve2/{n}.csv" for n in range(4)]
-ANOMALY = [0] * 150 + [1] * 100 + [0] * 50
+ANOMALY = [0] * 420 + [1] * 100 + [0] * 70
 generator = np.random.default_rng(0)
 
 

@@ -220,7 +220,9 @@ def _model(args: argparse.Namespace, factory: Factory, alarms: AlarmOptions) -> 
     from flower_ppfl.detection.classifier import Classifier  # A baseline needs no PyTorch.
 
     classifier = Classifier(factory, saved.path, _build(args.network) if args.network else None)
-    for doubt in doubts(saved, factory, allow_poor=args.allow_poor_model):
+    for doubt in doubts(
+        saved, factory, classifier.unseen_classes(), allow_poor=args.allow_poor_model
+    ):
         note(doubt)
     note(f"Any class but {listed(normal_classes(factory, alarms))} is a fault.")
     return classifier

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_ppfl.detection.lasting import PERSIST, Change
+from flower_ppfl.detection.lasting import PERSIST, Transition
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.records import Factory, Inputs, Readings
 from flower_ppfl.records.names import folded, listed
@@ -100,7 +100,7 @@ class Places:
         named: list[str] = np.datetime_as_string(times, timezone="UTC").tolist()
         return named
 
-    def span(self, change: Change) -> tuple[str, str]:
+    def span(self, change: Transition) -> tuple[str, str]:
         """Return an alarm's ``since`` and ``at``."""
         since, at = Places(np.array([change.since, self.keys[change.row]]), self.timed).names()
         return since, at

@@ -1,6 +1,7 @@
 """What is usual for one machine, learnt from its own healthy records. It never leaves the node."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -47,15 +48,15 @@ class Baseline:
         constant = ~steps.any(axis=0)
         counting = (steps >= 0).all(axis=0) & ((steps > 0).sum(axis=0) >= _COUNTER_RISES)
         #: These have no usual change, or never come back to a usual value, and are left out.
-        self.constant = [names[column] for column in np.flatnonzero(constant)]
-        self.counters = [names[column] for column in np.flatnonzero(counting)]
+        self.constant = list(compress(names, constant))
+        self.counters = list(compress(names, counting))
         self._columns = np.flatnonzero(~constant & ~counting)
         if not self._columns.size:
             raise DataError(
                 "every signal of the baseline is constant or only rises. Give readings from "
                 "while the machine runs."
             )
-        self._names = [names[column] for column in self._columns]
+        self.names = list(compress(names, ~constant & ~counting))
         values = values[:, self._columns]
         with np.errstate(all="ignore"):
             self._mean, means, half = values.mean(axis=0), _running_means(values), len(values) // 2
@@ -64,7 +65,7 @@ class Baseline:
             self._scale = np.max([_rms(changes), _rms(strays), values.std(axis=0) / MEAN_OF], 0)
         if not (usable := np.isfinite(self._scale) & (self._scale > 0)).all():
             raise DataError(
-                f"the baseline's {self._names[usable.argmin()]!r} is too large or too small to "
+                f"the baseline's {self.names[usable.argmin()]!r} is too large or too small to "
                 "compute with. If a number stands for no reading, name it with --missing."
             )
         quartiles = (np.quantile(scores(own / self._scale), 0.75) for own in (changes, strays))
@@ -89,7 +90,7 @@ class Baseline:
         squares = distances**2
         first = np.argsort(-squares, kind="stable")[:_SIGNALS_SHOWN]
         shown = first[squares[first] >= _SHARE_SHOWN * squares.max()]
-        moved = {self._names[column]: float(distances[column]) for column in shown}
+        moved = {self.names[column]: float(distances[column]) for column in shown}
         return Score(float(squares.sum()), self.limit, moved)
 
 

@@ -9,15 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-import flower_ppfl
+from flower_ppfl.core.ciphers import npy
+from flower_ppfl.core.state.models import read_model
 from flower_ppfl.core.state.saved_models import find_model
 from flower_ppfl.detection.network import FaultClassifier
-from flower_ppfl.detection.sealed import MAX_CLASSES
+from flower_ppfl.detection.sealed import MAX_CLASSES, OTHER_CLASSES
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.linear import LinearClassifier
 from flower_ppfl.records import Factory
 
 _EXCERPT = 60
+_MOST_CLASSES = MAX_CLASSES - len(OTHER_CLASSES)
 
 
 class Classifier:
@@ -34,21 +36,25 @@ class Classifier:
     """
 
     def __init__(self, factory: Factory, model: Path, network: torch.nn.Module | None) -> None:
-        # A report needs one more class, for the records of a broken sensor.
-        if not 2 <= len(factory.classes) < MAX_CLASSES:
+        if not 2 <= len(factory.classes) <= _MOST_CLASSES:
             raise ConfigError(
-                f"Detection needs 2 to {MAX_CLASSES - 1} classes. List them under [labels] in the "
+                f"Detection needs 2 to {_MOST_CLASSES} classes. List them under [labels] in the "
                 "factory's config, in the order of the model's outputs."
             )
         self.factory = factory
         found = find_model(model.expanduser())
-        path, saved = found.path, found.inputs
-        _require_same(saved, factory.inputs(), path)
-        #: Whether the model says what its inputs are, so that the config could be checked.
-        self.checked = saved.keys() >= factory.inputs().keys()
-        arrays = flower_ppfl.load_model(path)
-        self.digest = hashlib.sha256(b"".join(a.data for a in arrays.values())).hexdigest()
-        self._network = _loaded(network, arrays.to_torch_state_dict(), factory).eval()
+        _require_same(found.inputs, factory.inputs(), found.path)
+        arrays = read_model(found.path)  # `load_model` would spend half a second importing Flower.
+        parts = (part for array in arrays.values() for part in npy.parts(array))
+        self.digest = hashlib.sha256(b"".join(parts)).hexdigest()
+        state = {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
+        self._network = _loaded(network, state, factory).eval()
+
+    def unseen_classes(self) -> list[str]:
+        """Return the classes that the model is known never to have been trained on."""
+        if not isinstance(self._network, LinearClassifier):
+            return []
+        return [self.factory.classes[index] for index in self._network.unseen_classes()]
 
     @torch.no_grad()
     def classify(self, records: NDArray[np.float32]) -> list[int]:

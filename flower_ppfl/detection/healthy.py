@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -64,7 +65,7 @@ class HealthyFile:
                 f"there are healthy records only of {listed(self.machines)}. Add this machine's, "
                 "or choose another with --machine."
             )
-        columns = {
+        columns: dict[str, Any] = {
             name: np.concatenate([getattr(part, name) for part in parts])
             for name, column in vars(parts[0]).items()
             if isinstance(column, np.ndarray)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 PERSIST = 10
 
 
-class Change(NamedTuple):
+class Transition(NamedTuple):
     """One state has given way to another."""
 
     row: int
@@ -34,7 +34,7 @@ class Lasting:
 
     def follow(
         self, seen: NDArray[Any], keys: NDArray[np.int64]
-    ) -> tuple[list[Change], NDArray[np.int64]]:
+    ) -> tuple[list[Transition], NDArray[np.int64]]:
         """Take the state that each row shows. Return the changes, and the state after each row."""
         changes, held = [], np.full(len(seen), self.state)
         starts = np.flatnonzero(np.append(True, seen[1:] != seen[:-1])[: len(seen)])
@@ -50,7 +50,7 @@ class Lasting:
             if length < lacking:
                 self._rivals[state] = lead + length, began
             else:
-                changes.append(Change(start + lacking - 1, self.state, int(state), began))
+                changes.append(Transition(start + lacking - 1, self.state, int(state), began))
                 self.state, self._rivals = int(state), {}
         for change, later in zip(changes, [*changes[1:], None], strict=False):
             held[change.row : later and later.row] = change.after

@@ -53,7 +53,8 @@ class Plant:
                 "Give a stretch without them, or name a class that is no fault with --normal."
             )
         baseline = Baseline(value_names(self.factory), records.values, window_overlap(self.factory))
-        note(f"{source}: a baseline of {counted(len(records.values), 'record')}.")
+        length = counted(len(records.values), "record")
+        note(f"{source}: a baseline of {length}, for {listed(baseline.names)}.")
         if baseline.constant:
             note(f"  Left out, as they never change in it: {listed(baseline.constant)}.")
         if baseline.counters:

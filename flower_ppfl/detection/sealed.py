@@ -137,7 +137,7 @@ def _parse(text: bytes) -> Findings:
                     and 0 < len(verdicts) == len(places) <= MAX_RECORDS
                     and max(verdicts) < len(classes) == len(set(classes)) <= MAX_CLASSES
                 ):
-                    return Findings(created, model, classes, places, verdicts, machine)
+                    return Findings(created, model, classes, places, verdicts, str(machine))
     except (ValueError, RecursionError):
         pass
     raise VerificationError("The report is signed, but malformed. Have the factory make it again.")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flower_ppfl.detection.alarms import Alarm, AlarmOptions, Kind, Places, Problem
-from flower_ppfl.detection.lasting import Change, Lasting
+from flower_ppfl.detection.lasting import Transition, Lasting
 from flower_ppfl.errors import ConfigError
 from flower_ppfl.records import Factory, Inputs, Readings
 from flower_ppfl.records.factory import DeviceSettings
@@ -184,7 +184,9 @@ class Levels:
         alarms = []
         for row, signal in np.argwhere(stuck != np.vstack([self._stuck, stuck[:-1]])):
             raised = bool(stuck[row, signal])
-            span = places.span(Change(row, not raised, raised, key(starts[row, signal], signal)))
+            span = places.span(
+                Transition(row, not raised, raised, key(starts[row, signal], signal))
+            )
             alarm = Alarm("sensor", raised, *span, self._names[signal], Problem.STUCK)
             alarms.append((int(records.positions[row]), alarm))
         self._run_keys = np.array([key(start, signal) for signal, start in enumerate(starts[-1])])

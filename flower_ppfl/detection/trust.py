@@ -7,8 +7,10 @@ from flower_ppfl.records import Factory
 from flower_ppfl.records.names import listed
 
 
-def doubts(model: SavedModel, factory: Factory, *, allow_poor: bool) -> list[str]:
-    """Return what its user must be told.
+def doubts(
+    model: SavedModel, factory: Factory, unseen: list[str], *, allow_poor: bool
+) -> list[str]:
+    """Return what its user must be told. It was never trained on the ``unseen`` classes.
 
     Raises
     ------
@@ -16,6 +18,11 @@ def doubts(model: SavedModel, factory: Factory, *, allow_poor: bool) -> list[str
         If its evaluation shows it to be no better than guessing, unless ``allow_poor``.
     """
     found = []
+    if unseen:
+        found.append(
+            f"The class {listed(unseen)} was never seen in training, so the model cannot find it. "
+            "Train again with records of it, and meanwhile go by a --baseline."
+        )
     if not model.inputs.keys() >= factory.inputs().keys():
         found.append(
             "This model was saved without its classes, signals, bounds and steps, so the config "
@@ -33,14 +40,17 @@ def doubts(model: SavedModel, factory: Factory, *, allow_poor: bool) -> list[str
     )
     if _guesses(quality) and not allow_poor:
         raise ConfigError(
-            f"{quality.warning()} {figures} Train again, go by a --baseline, or give "
-            f"--allow-poor-model to use {model.path} all the same."
+            " ".join([*found, f"{quality.warning()} {figures}"])
+            + f" Train again, go by a --baseline, or give --allow-poor-model to use {model.path}."
         )
     if warning := quality.warning():
         found.append(f"{warning} {figures}")
     classes = zip(factory.classes, quality.classes, strict=False)
-    if untested := [name for name, one in classes if one.recall is None]:
-        found.append(f"The model was never tested on {listed(untested)}, and may not find that.")
+    if untested := [name for name, one in classes if one.recall is None and name not in unseen]:
+        found.append(
+            f"The model was never tested on {listed(untested)}. If that class was never seen in "
+            "training either, the model cannot find it."
+        )
     return found
 
 

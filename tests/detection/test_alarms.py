@@ -1,5 +1,6 @@
 """Which alarms one file raises."""
 
+import hashlib
 import json
 from collections import Counter
 from pathlib import Path
@@ -10,13 +11,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flower_ppfl import load_model
 from flower_ppfl.cli import main
+from flower_ppfl.clients.linear_training import mark_seen
 from flower_ppfl.core.state.models import write_ending, write_model
 from flower_ppfl.detection.alarms import AlarmOptions
 from flower_ppfl.detection.baseline import Baseline
 from flower_ppfl.detection.classifier import Classifier
 from flower_ppfl.detection.detector import Detector
 from flower_ppfl.detection.lasting import Lasting
+from flower_ppfl.linear import LinearClassifier
 from flower_ppfl.quality import confusion_metrics
 from flower_ppfl.records import Readings, load_factory
 from tests.detection.pump import CONFIG, HEADER, WEIGHTS, at, blocked, moving, normal, rows
@@ -324,3 +328,20 @@ def test_a_model_in_doubt_is_used_after_saying_so(evaluated, counts, notice):
 def test_a_good_model_is_used_without_a_doubt(evaluated):
     said = evaluated([[58, 2], [3, 37]])
     assert not any(text in said for text in ("no evaluation", "always guessing", "never"))
+
+
+@pytest.mark.parametrize(("trained_on", "said"), [([0], True), ([0, 1], False)])
+def test_a_class_that_was_never_seen_is_named(pump, capsys, trained_on, said):
+    model = LinearClassifier(np.empty((0, 2)), np.empty(0, np.int64), classes=2, nodes=3)
+    mark_seen(model, np.array(trained_on))
+    pump(weights={name: tensor.numpy() for name, tensor in model.state_dict().items()})
+    Path("fresh.csv").write_text(HEADER + rows(normal(20)))
+    assert main(["detect", "fresh.csv"]) == 0
+    assert ("'blocked' was never seen" in capsys.readouterr().err) == said
+
+
+def test_a_report_names_the_model_by_the_arrays_as_flower_sends_them(pump):
+    folder = pump()
+    sent = b"".join(array.data for array in load_model(folder).values())
+    classifier = Classifier(load_factory(folder), folder, torch.nn.Linear(2, 2, False))
+    assert classifier.digest == hashlib.sha256(sent).hexdigest()

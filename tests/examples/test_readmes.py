@@ -35,7 +35,7 @@ def follow(tmp_path):
     environment |= {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": port, "OMP_NUM_THREADS": "1"}
 
     def run(example, **extra):
-        ignored = shutil.ignore_patterns("state", "readings", "incoming", "*.pt")
+        ignored = shutil.ignore_patterns("state", "readings", "healthy", "incoming", "*.pt")
         folder = shutil.copytree(EXAMPLES / example, tmp_path / example, ignore=ignored)
         script = "".join(blocks(example, "sh"))
         with (tmp_path / "output").open("w+") as output:
@@ -122,10 +122,15 @@ def test_factory_goes_from_readings_to_a_report_and_a_detector(follow, request, 
     assert accuracy >= 0.88
     page = (folder / "report.html").read_text()
     assert all(text in page for text in (f"right on {accuracy:.1%}", ">west<", "Tokens", "Anchors"))
-    assert output.count('FAULT    "1"') == 2
+    first_day, with_model = output.split("The detector", 1)[0].split("stored", 1)
+    for pump in ("pump-a", "pump-b"):
+        assert re.search(rf"UNUSUAL .*Volume Flow.*machine '{pump}'", first_day)
+        assert re.search(rf'FAULT    "1".*machine \'{pump}\'', output)
+    assert "FAULT" not in first_day
+    assert "UNUSUAL" in with_model
     assert "The detector stopped with status 1." in output
     assert "SENSOR" not in output
-    assert re.search(r'south, .*\n.*\n  from .*"0".*\n  from \S+ \d+ "1".*\n  from .*\n$', output)
+    assert re.search(r"north, machine 'pump-b', .*\n(.*\n)+  from \S+ \d+ \"1\"", output)
 
 
 def test_the_factory_app_packs_no_key_even_outside_git(tmp_path):
