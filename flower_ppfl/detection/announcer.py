@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from flower_ppfl.detection.alarms import Alarm, Problem
+from flower_ppfl.detection.gaps import Gaps
 from flower_ppfl.detection.sealed import summary
-from flower_ppfl.detection.signals import Gaps
 
 FAULT_STATUS, SENSOR_STATUS = 1, 3
 _PROBLEMS = {

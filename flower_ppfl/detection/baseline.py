@@ -45,7 +45,7 @@ class Baseline:
                 "Give a longer stretch of healthy running."
             )
         steps = np.diff(values, axis=0)
-        constant = ~steps.any(axis=0)
+        constant = (steps != 0).sum(axis=0) == 0
         counting = (steps >= 0).all(axis=0) & ((steps > 0).sum(axis=0) >= _COUNTER_RISES)
         #: These have no usual change, or never come back to a usual value, and are left out.
         self.constant = list(compress(names, constant))

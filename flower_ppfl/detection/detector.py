@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from flower_ppfl.detection.alarms import Alarm, AlarmOptions, Places, normal_classes
 from flower_ppfl.detection.baseline import MEAN_OF, Baseline, scores
+from flower_ppfl.detection.gaps import Gaps
 from flower_ppfl.detection.lasting import Lasting
+from flower_ppfl.detection.levels import Levels
 from flower_ppfl.detection.sealed import (
     MAX_RECORDS,
     OTHER_CLASSES,
@@ -20,7 +22,7 @@ from flower_ppfl.detection.sealed import (
     UNUSUAL,
     Findings,
 )
-from flower_ppfl.detection.signals import Gaps, Levels, Placed, signal_names, window_overlap
+from flower_ppfl.detection.signals import Placed, signal_names, window_overlap
 from flower_ppfl.errors import DataError
 from flower_ppfl.records import Factory, Inputs, Readings, ReadOptions, read_file
 from flower_ppfl.records.inputs import InputSteps, fresh_options
