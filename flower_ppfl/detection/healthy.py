@@ -14,6 +14,7 @@ from flower_ppfl.errors import ConfigError, DataError
 from flower_ppfl.records import Factory, Inputs, ReadOptions, model_inputs, stored_inputs
 from flower_ppfl.records.factory import DeviceSettings
 from flower_ppfl.records.names import listed
+from flower_ppfl.records.reading.description import Description
 from flower_ppfl.records.reading.files import chunks, naming
 
 _MOST_VALUES = 20_000_000
@@ -25,8 +26,9 @@ def with_signals(factory: Factory, path: Path, options: ReadOptions) -> Factory:
     if options.device_column:
         raise ConfigError("--device-column needs a factory config that lists the devices.")
     low = high = np.array(np.nan)
+    description = Description()
     with naming(path):
-        for chunk in chunks(path, options):
+        for chunk in chunks(path, options, description=description):
             low, high = (
                 np.fmin(low, np.fmin.reduce(chunk.values)),
                 np.fmax(high, np.fmax.reduce(chunk.values)),
@@ -34,6 +36,8 @@ def with_signals(factory: Factory, path: Path, options: ReadOptions) -> Factory:
     changing = tuple(compress(chunk.signals, low < high))
     if changing and (others := [name for name in chunk.signals if name not in changing]):
         note(f"Left out, as they never change in {path}: {listed(others)}.")
+    if description.left_out and not options.signals:
+        note(f"Columns of {path} that are not read as signals: {listed(description.left_out)}.")
     devices = (DeviceSettings(name="machine", signals=changing or chunk.signals),)
     return factory.model_copy(update={"devices": devices})
 

@@ -32,12 +32,20 @@ class Lasting:
         #: Each rival state's lead, and where that lead began.
         self._rivals: dict[int, tuple[int, int]] = {}
 
+    @property
+    def at_rest(self) -> bool:
+        """Whether rows in the resting state would change nothing."""
+        return self.state == self._resting and not self._rivals
+
     def follow(
         self, seen: NDArray[Any], keys: NDArray[np.int64]
     ) -> tuple[list[Transition], NDArray[np.int64]]:
         """Take the state that each row shows. Return the changes, and the state after each row."""
-        changes, held = [], np.full(len(seen), self.state)
-        starts = np.flatnonzero(np.append(True, seen[1:] != seen[:-1])[: len(seen)])
+        changes: list[Transition] = []
+        held = np.full(len(seen), self.state)
+        if not len(seen) or (not self._rivals and (seen == self.state).all()):
+            return changes, held
+        starts = np.flatnonzero(np.append(True, seen[1:] != seen[:-1]))
         lengths = np.diff(starts, append=len(seen))
         runs = (column.tolist() for column in (starts, lengths, seen[starts], keys[starts]))
         for start, length, state, key in zip(*runs, strict=True):

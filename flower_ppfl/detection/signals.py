@@ -53,6 +53,8 @@ def lasting_alarms(
     rows: Readings | Inputs,
 ) -> Iterator[Placed]:
     """Follow a column of ``flags`` for each signal, and yield the changes that last."""
+    if not flags.any() and all(state.at_rest for state in states):
+        return
     places = Places.of(rows)
     for name, state, flagged in zip(names, states, flags.T, strict=True):
         for change in state.follow(flagged, places.keys)[0]:

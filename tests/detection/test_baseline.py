@@ -104,10 +104,13 @@ def test_a_machine_that_works_in_cycles_is_not_unusual(detect, period):
     assert "Left out" not in detect.errors
 
 
-@pytest.mark.parametrize(("cells", "why"), [([5] * 300, "never change"), (range(300), "only rise")])
-def test_a_constant_or_a_counter_is_named_and_left_out(detect, cells, why):
+@pytest.mark.parametrize(
+    ("cells", "why"),
+    [([5] * 300, "never change"), (range(300), "only rise"), ([""] * 300, "not read")],
+)
+def test_a_constant_a_counter_or_an_empty_column_is_named_and_left_out(detect, cells, why):
     healthy = with_column(HEALTHY, "other", cells)
-    later = [cell + 1000 for cell in cells]
+    later = range(1000, 1300)
     assert detect(with_column(HEALTHY, "other", later), *FILE, healthy=healthy) == []
     [line] = [line for line in detect.errors.splitlines() if why in line]
     assert line.endswith("'other'.")
