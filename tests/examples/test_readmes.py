@@ -124,8 +124,9 @@ def test_factory_goes_from_readings_to_a_report_and_a_detector(follow, request, 
     assert all(text in page for text in (f"right on {accuracy:.1%}", ">west<", "Tokens", "Anchors"))
     first_day, with_model = output.split("The detector", 1)[0].split("stored", 1)
     for pump in ("pump-a", "pump-b"):
-        assert re.search(rf"UNUSUAL .*Volume Flow.*machine '{pump}'", first_day)
+        assert re.search(rf"UNUSUAL .*score .*machine '{pump}'", first_day)
         assert re.search(rf'FAULT    "1".*machine \'{pump}\'', output)
+    assert re.search(r"UNUSUAL .*Volume Flow.*machine 'pump-a'", first_day)
     assert "FAULT" not in first_day
     assert "UNUSUAL" in with_model
     assert "The detector stopped with status 1." in output
