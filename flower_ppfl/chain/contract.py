@@ -14,7 +14,7 @@ from web3.exceptions import BadFunctionCallOutput
 from web3.types import TxParams, TxReceipt
 
 from flower_ppfl.chain.accounts import keccak256, parse_address
-from flower_ppfl.chain.errors import ChainError, RefusalError, RevertError
+from flower_ppfl.chain.errors import ChainError, RefusalError, RevertError, SlowNodeError
 from flower_ppfl.chain.node import ChainNode
 from flower_ppfl.chain.sender import TIMEOUT_SECONDS, Sender
 
@@ -25,6 +25,8 @@ ROLES = {
     "member": keccak256(b"MEMBER_ROLE"),
 }
 _PAGE = 500
+# Each timeout is a long wait, so it shrinks a batch or a page by more than a refusal does.
+_SHRINK_ON_TIMEOUT = 4
 
 
 class Contract:
@@ -64,12 +66,20 @@ class Contract:
 
     def pages(self, function: str, *arguments: Any) -> list[tuple[Any, Any]]:
         """Return all the pairs from a view that gives two lists, a page at a time."""
+        self.version  # noqa: B018  A node that answers nothing fails here, after one wait.
         found: list[tuple[Any, Any]] = []
+        size = _PAGE
         while True:
-            keys, values = self.call(function, *arguments, len(found), _PAGE)
-            found += zip(keys, values, strict=True)
-            if len(keys) < _PAGE:
-                return found
+            try:
+                keys, values = self.call(function, *arguments, len(found), size)
+            except SlowNodeError:
+                if size == 1:
+                    raise
+                size = max(size // _SHRINK_ON_TIMEOUT, 1)
+            else:
+                found += zip(keys, values, strict=True)
+                if len(keys) < size:
+                    return found
 
     def send(self, sender: Sender, function: str, *arguments: Any) -> str:
         """Start a transaction and return its ticket."""
@@ -90,6 +100,12 @@ class Contract:
                 if len(batch) == 1 or (isinstance(error, RevertError) and error.name):
                     raise
                 size = len(batch) // 2
+            except SlowNodeError as error:
+                # Only the estimate grows with a batch, but one that we gave up on may still
+                # keep the node from answering anything else.
+                if len(batch) == 1 or (error.method != "eth_estimateGas" and size == BATCH):
+                    raise
+                size = max(len(batch) // _SHRINK_ON_TIMEOUT, 1)
             else:
                 yield batch, ticket
                 first += size

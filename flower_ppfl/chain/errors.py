@@ -15,6 +15,14 @@ class RateLimitError(UnreachableError):
     """A chain node wants fewer requests."""
 
 
+class SlowNodeError(UnreachableError):
+    """A chain node took too long over a request, and may manage a smaller one."""
+
+    def __init__(self, message: str, method: str) -> None:
+        super().__init__(message)
+        self.method = method
+
+
 class RevertError(ChainError):
     """A contract refused a call, or a transaction was mined and failed."""
 

@@ -11,7 +11,7 @@ import requests
 from web3 import HTTPProvider
 from web3.types import RPCEndpoint
 
-from flower_ppfl.chain.errors import RateLimitError, RefusalError, UnreachableError
+from flower_ppfl.chain.errors import RateLimitError, RefusalError, SlowNodeError, UnreachableError
 from flower_ppfl.chain.node import ChainNode
 from flower_ppfl.errors import ConfigError
 
@@ -52,9 +52,9 @@ class _Endpoint:
         try:
             reply = self._provider.make_request(RPCEndpoint(method), params)
         except requests.HTTPError as error:
-            reply = _refusal_in(error.response)
+            reply = _refusal_in(error.response, method)
         except requests.Timeout:
-            raise UnreachableError(f"no answer in {_TIMEOUT_SECONDS} s") from None
+            raise SlowNodeError(f"no answer in {_TIMEOUT_SECONDS} s", method) from None
         except requests.exceptions.SSLError:
             raise UnreachableError("its TLS certificate or handshake failed") from None
         except OSError:
@@ -69,8 +69,7 @@ class _Endpoint:
                 vague = "limit exceeded" in message.lower() and not ranged
                 if details.get("code") == 429 or vague or _RATE_LIMIT.search(message):
                     raise RateLimitError(message[:200])
-                data = re.search(r"0x((?:[0-9a-fA-F]{2}){4,})$", str(details.get("data")))
-                raise RefusalError(method, message[:200], bytes.fromhex(data[1] if data else ""))
+                raise RefusalError(method, message[:200], _revert_data(details.get("data")))
             case {"result": result} if _has_form(method, params, result):
                 return result
         raise UnreachableError("the answer is not JSON-RPC")
@@ -100,7 +99,7 @@ class RpcNode(ChainNode):
         return self._ask_each(method, params)
 
     def _ask_each(self, method: str, params: Sequence[Any]) -> Any:
-        refusal, limited, failures, first = None, False, [], self._first
+        refusal, limited, slow, failures, first = None, False, False, [], self._first
         for turn in range(first, first + len(self._endpoints)):
             endpoint = self._endpoints[turn % len(self._endpoints)]
             try:
@@ -110,6 +109,7 @@ class RpcNode(ChainNode):
             except UnreachableError as error:
                 failures.append(f"{endpoint.name}: {error}")
                 limited |= isinstance(error, RateLimitError)
+                slow |= isinstance(error, SlowNodeError) and error.method == method
             except RefusalError as error:
                 if error.reverted:
                     raise
@@ -119,10 +119,11 @@ class RpcNode(ChainNode):
                 return result
         if limited:
             raise RateLimitError(f"Over a rate limit ({'; '.join(failures)}). Try again later.")
-        raise refusal or UnreachableError(
+        problem = (
             f"No chain node is usable ({'; '.join(failures)}). "
             "Check that one is running and that the chain config has its URL."
         )
+        raise refusal or (SlowNodeError(problem, method) if slow else UnreachableError(problem))
 
     def _check_chain(self, endpoint: _Endpoint) -> None:
         if endpoint.chain_id != self.chain_id:
@@ -131,13 +132,24 @@ class RpcNode(ChainNode):
             raise UnreachableError(f"it serves chain {endpoint.chain_id}, not {self.chain_id}")
 
 
-def _refusal_in(response: requests.Response | None) -> Any:
+def _refusal_in(response: requests.Response | None, method: str) -> Any:
     """Some nodes give a refusal, such as of too wide a range of logs, an HTTP error status."""
     status = getattr(response, "status_code", "unknown")
     if response is not None and status in (400, 413):
         with suppress(ValueError):
             return response.json()
+    if status in (408, 504):  # The node, or a gateway before it, gave up waiting.
+        raise SlowNodeError(f"HTTP status {status}", method) from None
     raise (RateLimitError if status == 429 else UnreachableError)(f"HTTP status {status}") from None
+
+
+def _revert_data(data: object) -> bytes:
+    """Return what a contract reverted with, given the ``data`` of a JSON-RPC error."""
+    match data:
+        case {"data": nested} | {"result": nested}:  # Hardhat's form, and Ganache's for estimates.
+            data = nested
+    found = re.search(r"0x((?:[0-9a-fA-F]{2}){4,})$", str(data))
+    return bytes.fromhex(found[1] if found else "")
 
 
 def _has_form(method: str, params: Sequence[Any], result: object) -> bool:
