@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from platformdirs import user_data_path
 from flower_ppfl.errors import StorageError
 
 _DRAFT = ".draft-"
+_UNSUPPORTED = errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY
 
 
 def home() -> Path:
@@ -45,7 +47,7 @@ def private_folder(path: Path) -> Path:
         if not path.is_dir():
             private_folder(path.parent)
             path.mkdir(mode=0o700, exist_ok=True)
-            _sync_folder(path.parent)
+            sync_folder(path.parent)
     return path
 
 
@@ -54,19 +56,20 @@ def atomic_file(path: Path, *, replace: bool = True) -> Iterator[IO[bytes]]:
     """Write an owner-only file that appears whole, on disk, or not at all.
 
     With ``replace=False`` a file that is already there stays, so the first writer wins.
+    Until the block ends, the open file's ``name`` is the path of a draft.
     """
     with _writing(path):
         descriptor, draft = tempfile.mkstemp(dir=private_folder(path.parent), prefix=_DRAFT)
         try:
-            with os.fdopen(descriptor, "wb") as file:
+            with open(draft, "wb", opener=lambda *_: descriptor) as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                _sync(descriptor)
             # A lock, as some file systems have no hard links.
             with nullcontext() if replace else locked(path.parent / "new-file"):
                 if replace or not path.exists():
                     Path(draft).replace(path)
-            _sync_folder(path.parent)
+            sync_folder(path.parent)
         finally:
             Path(draft).unlink(missing_ok=True)
 
@@ -75,6 +78,17 @@ def append(path: Path, data: bytes) -> None:
     """Add to a file that `atomic_file` began. A crash may leave only part of ``data``."""
     with _writing(path), path.open("ab") as file:
         file.write(data)
+
+
+def sync_folder(path: Path) -> None:
+    """Wait until the names that were added to a folder, or removed from it, are on disk."""
+    if os.name == "posix":
+        with _writing(path):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                _sync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def require_room(folder: Path, size: int = 0) -> None:
@@ -171,10 +185,15 @@ def _writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _sync_folder(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
+def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # There, fsync leaves the data in the drive's cache.
+        import fcntl
+
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:  # Network file systems may have only fsync.
+                raise
+        else:
+            return
+    os.fsync(descriptor)

@@ -1,14 +1,12 @@
 """A factory's records, in SQLite, MariaDB/MySQL or PostgreSQL."""
 
 import os
-import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +27,7 @@ from sqlalchemy import (
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from flower_ppfl.core import storage
+from flower_ppfl.core.database import create_sqlite, sqlite_uri
 from flower_ppfl.errors import ConfigError, DataError, StorageError
 from flower_ppfl.records import schema
 from flower_ppfl.records.factory import Factory, node_factory
@@ -54,6 +53,11 @@ _CONNECT_ARGUMENTS: dict[str, dict[str, Any]] = {
     "mysql": {"init_command": f"SET innodb_lock_wait_timeout = {_WAIT_SECONDS}"},
     "postgresql": {"client_encoding": "utf8"},
 }
+# Such pages are a quarter faster to fill. WAL mode lets readers pass a writer, and is set before
+# the file appears, as processes that switch to it at the same moment fail without waiting.
+_NEW_SQLITE = "PRAGMA page_size = 16384; PRAGMA journal_mode = WAL"
+# PostgreSQL's SQLSTATE codes. Its messages are in the server's language.
+_NO_PRIVILEGE, _NO_USABLE_SCHEMA = "42501", "3F000"
 # Until the tables exist, there is no row to lock.
 _CREATION_LOCKS = {
     "mysql": f"SELECT GET_LOCK('flower-ppfl', {_WAIT_SECONDS})",
@@ -96,7 +100,7 @@ class Store:
         if self._sqlite and not Path(self.name).exists():
             if not create:
                 raise self._absent()
-            _create_sqlite(Path(self.name))
+            create_sqlite(Path(self.name).absolute(), _NEW_SQLITE)
         self._engine = _engine(_readable(url) if self._sqlite else url)
         try:
             #: Random, and the same for the life of the store.
@@ -186,12 +190,23 @@ class Store:
                 yield connection
         except DBAPIError as error:
             cause = str(error.orig).partition("\n")[0]
-            remedy = "Check that it is running, has room, and is a flower-ppfl store"
-            if "permission denied for schema" in cause:
-                remedy = "Have its owner run GRANT CREATE ON SCHEMA public TO your user"
+            remedy = self._remedy(error)
             raise StorageError(
                 f"The database {self.name} failed: {cause}. {remedy}; then run the command again."
             ) from None
+
+    def _remedy(self, error: DBAPIError) -> str:
+        if getattr(error.orig, "sqlstate", None) not in (_NO_PRIVILEGE, _NO_USABLE_SCHEMA):
+            return "Check that it is running, has room, and is a flower-ppfl store"
+        if not str(error.statement).lstrip().startswith("CREATE TABLE"):
+            return "Connect as the owner of its ppfl_ tables, or have the owner grant that right"
+        # From PostgreSQL 15, rights on a database give none to create tables in it.
+        dialect, user = self._engine.dialect, self._engine.url.username
+        quote = dialect.identifier_preparer.quote
+        return (
+            "Have its owner connect to it and run GRANT USAGE, CREATE ON SCHEMA "
+            f"{quote(dialect.default_schema_name or 'public')} TO {quote(user) if user else 'ROLE'}"
+        )
 
     def _identify(self, create: bool) -> str:
         header = self._header()
@@ -385,7 +400,7 @@ def _readable(url: URL) -> URL:
             f"{log} holds a part of the store, which SQLite cannot read in a read-only folder. "
             f"Copy it and {path.name} to another folder."
         )
-    return url.set(database=path.as_uri(), query={"immutable": "1", "uri": "true"})
+    return url.set(database=sqlite_uri(path), query={"immutable": "1", "uri": "true"})
 
 
 def _engine(url: URL) -> Engine:
@@ -399,17 +414,3 @@ def _engine(url: URL) -> Engine:
             f"The driver for {url.drivername} is not installed. "
             f'In a checkout of flower-ppfl, run: pip install ".[{backend}]"'
         ) from None
-
-
-def _create_sqlite(path: Path) -> None:
-    """Make the file appear in WAL mode, which lets readers pass a writer.
-
-    Processes that switch a shared file to that mode at the same moment fail without waiting.
-    """
-    with TemporaryDirectory() as folder:
-        empty = Path(folder) / STORE_FILE
-        with closing(sqlite3.connect(empty)) as connection:
-            connection.execute("PRAGMA page_size = 16384")  # A quarter faster to fill.
-            connection.execute("PRAGMA journal_mode = WAL")
-        with storage.atomic_file(path.absolute(), replace=False) as file:
-            file.write(empty.read_bytes())
