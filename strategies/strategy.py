@@ -176,7 +176,9 @@ class _CentralEvaluation:
         is_finished = run.first_round > 1 and server_round < run.first_evaluation
         if (is_finished and not run.models.ended) or not self._function or run.failing:
             return None
-        if source and not run.models.can_read(source.round):
+        # Flower's own loop can do without the result, and the end reveals the model in fewer trips.
+        waits = has_flowers_own(run.needs.layers[:1], "start") and not run.models.ended
+        if source and (waits or not run.models.can_read(source.round)):
             return None
         if source:
             arrays, self.saw_revealed = source.read(), True

@@ -319,7 +319,7 @@ def false_plaintexts(result, bodies):
 @pytest.mark.parametrize(
     ("reveal", "step", "lie"),
     [
-        ("final", ("disclose", None), false_mean),
+        ("final", ("end", None), false_mean),
         ("every-round", ("unblind-train", 1), false_plaintexts),
     ],
 )

@@ -22,7 +22,7 @@ def flip(path, bit):
 
 def flip_a_value(folder, pattern):
     [path] = folder.glob(pattern)
-    flip(path, 8 * (path.stat().st_size - 6) + 4)
+    flip(path, 8 * (path.stat().st_size - 34) + 4)
     return path
 
 

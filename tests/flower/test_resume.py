@@ -62,7 +62,7 @@ def test_a_crash_loses_at_most_the_round_in_hand(step, redone, reveal, caplog):
     assert_same(load_model() if reveal == "never" else result.arrays, uninterrupted(3))
 
 
-@pytest.mark.parametrize("step", ["close", "disclose"])
+@pytest.mark.parametrize("step", ["close", "end"])
 def test_a_crash_while_revealing_loses_nothing(step):
     crash(Toy(), (step, None))
     with MemoryGrid(Toy().app) as grid:

@@ -3,7 +3,7 @@
 import pytest
 
 from flower_ppfl.errors import TrainingError
-from tests.session.network import Network, Server, set_policy
+from tests.session.network import LATENCY, Network, Server, set_policy
 
 
 def trainings(network, server_round):
@@ -96,3 +96,15 @@ def test_a_node_that_has_been_away_does_not_blind_while_steadier_ones_can():
     server = Server(network, each_round=lambda number: events.get(number, int)()).succeeds(4)
     assert server.blinders(4) == [2, 3, 4]
     assert {len(peer.holdings.secret_grants) for peer in server.context.directory.ready} == {3}
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_two_trips_follow_the_last_round(marked):
+    network = Network(5)
+    set_policy(network.nodes[4], marked_blinder=marked)
+    server = Server(network, "final", evaluate="deferred")
+    network.before["close", None] = lambda: times.append(network.time)
+    times = []
+    server.succeeds(2)
+    assert network.time - times[0] == 2 * 2 * LATENCY
+    assert not any(node.folder.sessions for node in network.nodes)

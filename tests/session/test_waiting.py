@@ -54,7 +54,7 @@ def test_the_end_waits_no_longer_than_patience_for_a_node_that_hangs(reveal):
 
 def test_the_error_for_one_key_holder_does_not_advise_a_lower_min_cohort():
     network = Network(3)
-    network.before["disclose", None] = lambda: [node.stop() for node in network.nodes[1:]]
+    network.before["end", None] = lambda: [node.stop() for node in network.nodes[1:]]
     with pytest.raises(TrainingError, match=r"needs 2 .* hold the model key.*resume") as caught:
         Server(network).play(1)
     assert "min_cohort" not in str(caught.value)

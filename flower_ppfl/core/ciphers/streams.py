@@ -2,7 +2,10 @@
 
 import functools
 import hashlib
+from collections.abc import Iterable
+from typing import Any
 
+from blake3 import blake3
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
@@ -10,11 +13,19 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 def digest(label: str, *parts: bytes | memoryview) -> bytes:
     """Hash the parts under a versioned label. Lengths go in too, so no two inputs collide."""
-    state = hashlib.sha256()
+    return _labelled(hashlib.sha256(), label, parts)
+
+
+def bulk_digest(label: str, *parts: bytes | memoryview) -> bytes:
+    """As `digest`, with BLAKE3, which is several times as fast on a model's bytes."""
+    return _labelled(blake3(), label, parts)
+
+
+def _labelled(state: Any, label: str, parts: Iterable[bytes | memoryview]) -> bytes:
     for part in (f"flower-ppfl/v1/{label}".encode(), *parts):
         state.update(len(part).to_bytes(8))
         state.update(part)
-    return state.digest()
+    return bytes(state.digest())
 
 
 def derive(secret: bytes, label: str, *parts: bytes) -> bytes:

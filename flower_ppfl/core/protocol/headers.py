@@ -93,6 +93,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class PlainHeader:
+    version: ClassVar[int] = VERSION
+
     round: int
     layout: Layout
     inputs: Inputs

@@ -456,6 +456,15 @@ class Save:
 
 
 @dataclass(frozen=True)
+class Disclose:
+    """Check an aggregate, and give its mean in the clear, or only the hash of that."""
+
+    delivery: Delivery
+    closures: Annotated[tuple[Signed, ...], Size(MAX_BLINDERS)]
+    hash_only: bool
+
+
+@dataclass(frozen=True)
 class Final:
     """A training's final model, and what the server says of it. Nodes cannot check that."""
 
@@ -471,6 +480,8 @@ class End:
     """Keep the final model, if there is one, and erase the session's secrets in any case."""
 
     final: Final | None
+    disclose: Disclose | None = None
+    """It saves a trip to have the final model disclosed in the same reply."""
 
 
 @dataclass(frozen=True)
@@ -486,15 +497,6 @@ class Close:
 @dataclass(frozen=True)
 class Closed:
     closure: Signed
-
-
-@dataclass(frozen=True)
-class Disclose:
-    """Check an aggregate, and give its mean in the clear, or only the hash of that."""
-
-    delivery: Delivery
-    closures: Annotated[tuple[Signed, ...], Size(MAX_BLINDERS)]
-    hash_only: bool
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from flower_ppfl.core.ciphers.layout import DTYPES, Layout
-from flower_ppfl.core.ciphers.streams import digest
+from flower_ppfl.core.ciphers.streams import bulk_digest, digest
 from flower_ppfl.core.protocol import headers, old_headers, wire
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.headers import AggregateHeader, Input, ModelHeader, PlainHeader
@@ -73,10 +73,10 @@ class GlobalModel:
         """Tell whether this is a plain model of exactly these arrays."""
         if self.aggregate or self.layout != Layout.of(arrays):
             return False
-        return self.header.body == body_digest(pack_arrays(arrays))
+        return self.header.body == body_digest(pack_arrays(arrays), self.header.version)
 
     def require_intact(self, body: bytes) -> None:
-        if body_digest(body) != self.header.body:
+        if body_digest(body, self.header.version) != self.header.body:
             raise MalformedError("the global model was damaged on its way")
 
 
@@ -85,12 +85,13 @@ def empty_model() -> GlobalModel:
     return GlobalModel(old_headers.empty_frame())
 
 
-def body_digest(body: bytes) -> bytes:
-    return digest("body", body)
+def body_digest(body: bytes, version: int = headers.VERSION) -> bytes:
+    """Hash a body as the header of this version does."""
+    return (digest if version < 3 else bulk_digest)("body", body)
 
 
 def bodies_digest(bodies: m.Bodies) -> bytes:
-    return digest("bodies", *(bodies.get(name, b"") for name in m.Body))
+    return bulk_digest("bodies", *(bodies.get(name, b"") for name in m.Body))
 
 
 def distance(model: Arrays, previous: Arrays) -> float:

@@ -95,9 +95,14 @@ class _Sum2:
     body: Digest
 
 
+class _Plain(PlainHeader):
+    version: ClassVar[int] = 2
+    """Version 1 hashed a body alike."""
+
+
 @dataclass(frozen=True)
 class _Header2:
-    content: PlainHeader | _Sum2
+    content: _Plain | _Sum2
 
 
 class _OldOrigin(Origin):
@@ -120,7 +125,7 @@ def read_header(frame: bytes) -> PlainHeader | AggregateHeader | None:
     if wire.has_version(frame, 1):
         old = wire.decode(_Header1, frame, 1)
         if old.sum is None:
-            return PlainHeader(0, old.layout, (), old.body)
+            return _Plain(0, old.layout, (), old.body)
         encoding = Encoding(old.layout, 0, b"", ())  # The layout alone gave the plan.
         return _Aggregate1(_origin(old.sum.attempt, 1, None), old.sum.cohort, encoding, old.body)
     if wire.has_version(frame, 2):
@@ -133,7 +138,7 @@ def read_header(frame: bytes) -> PlainHeader | AggregateHeader | None:
 
 def empty_frame() -> bytes:
     """Nodes know a training of release 0.1, which had no starting model, by this frame's id."""
-    return wire.encode(_Header2(PlainHeader(0, Layout(()), (), digest("body", b""))), 2)
+    return wire.encode(_Header2(_Plain(0, Layout(()), (), digest("body", b""))), 2)
 
 
 def _origin(attempt: _Attempt1 | _Attempt2, version: int, max_change: float | None) -> Origin:

@@ -1,14 +1,15 @@
-"""Arrays that only we read back: a line of JSON, the raw values, and a CRC-32 of both.
+"""Arrays that only we read back: a line of JSON, the raw values, and a BLAKE3 hash of both.
 
 The values are mapped and not loaded. Version 1 had no checksum, and is not read: its files were
 copies of the server's starting model, or belonged to a session that has ended.
 """
 
 import mmap
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from blake3 import blake3
 
 from flower_ppfl.core import storage
 from flower_ppfl.core.ciphers.layout import ArraySpec, Layout
@@ -18,7 +19,7 @@ from flower_ppfl.errors import MalformedError
 
 _VERSION = 2
 _ALIGNMENT = 64
-_CHECKSUM_BYTES = 4
+_CHECKSUM_BYTES = 32
 
 
 def write_arrays(path: Path, kind: str, arrays: Arrays, about: Mapping[str, Any]) -> None:
@@ -27,11 +28,11 @@ def write_arrays(path: Path, kind: str, arrays: Arrays, about: Mapping[str, Any]
     line = b" " * (-len(line) % _ALIGNMENT) + line
     with storage.atomic_file(path) as file:
         file.write(line)
-        checksum = zlib.crc32(line)
+        checksum = blake3(line)
         for values in raw_values(arrays):
             file.write(values)
-            checksum = zlib.crc32(values, checksum)
-        file.write(checksum.to_bytes(_CHECKSUM_BYTES))
+            checksum.update(values)
+        file.write(checksum.digest())
 
 
 def read_arrays(path: Path, kind: str) -> tuple[Arrays, dict[str, Any]] | None:
@@ -44,7 +45,7 @@ def read_arrays(path: Path, kind: str) -> tuple[Arrays, dict[str, Any]] | None:
             return None
         data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     content = data[:-_CHECKSUM_BYTES]
-    if zlib.crc32(content) != int.from_bytes(data[-_CHECKSUM_BYTES:]):
+    if blake3(content).digest() != data[-_CHECKSUM_BYTES:]:
         raise storage.damaged(path, kind)
     try:
         layout = Layout(

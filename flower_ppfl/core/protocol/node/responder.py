@@ -80,14 +80,12 @@ class _Responder:
                 self._reader(order.delivery).save()
                 return m.Done(), {}
             case m.End():
-                return self._end(order), {}
+                self._end(order)
+                return self._disclose(order.disclose) if order.disclose else (m.Done(), {})
             case m.Close():
                 return m.Closed(self._holder.close(order.model)), {}
             case m.Disclose():
-                mean = pack_arrays(self._reader(order.delivery).disclose(order.closures))
-                return m.Disclosed(body_digest(mean)), {} if order.hash_only else {
-                    m.Body.MODEL: mean
-                }
+                return self._disclose(order)
         assert_never(order)
 
     @cached_property
@@ -157,7 +155,11 @@ class _Responder:
                 decrypted = refusal_for(error)
         return m.Unblinded(tuple(answers), decrypted), bodies
 
-    def _end(self, order: m.End) -> m.Done:
+    def _disclose(self, order: m.Disclose) -> tuple[m.Disclosed, m.Bodies]:
+        mean = pack_arrays(self._reader(order.delivery).disclose(order.closures))
+        return m.Disclosed(body_digest(mean)), {} if order.hash_only else {m.Body.MODEL: mean}
+
+    def _end(self, order: m.End) -> None:
         if final := order.final:
             reader, key_id = self._reader(final.delivery), self._holder.key_id
             evaluation = unpack_metrics(final.evaluation)
@@ -166,7 +168,6 @@ class _Responder:
             self._holder.note_finished(True)
             location = self.node.store.model_location(key_id)
             logger.info("Saved the final model. Load it with flower_ppfl.load_model(%r).", location)
-        return m.Done()
 
     def _require_this_session(self, attempt: m.Attempt) -> None:
         if (attempt.terms, attempt.key_id) != (self.request.terms, self.request.key_id):

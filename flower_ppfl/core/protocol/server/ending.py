@@ -4,11 +4,11 @@ from collections import defaultdict
 from contextlib import suppress
 
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.protocol.models import GlobalModel
 from flower_ppfl.core.protocol.outcome import Arrays
 from flower_ppfl.core.protocol.server import key_holders, verdicts
 from flower_ppfl.core.protocol.server.context import Server
-from flower_ppfl.core.protocol.server.link import Dispatch
+from flower_ppfl.core.protocol.server.key_holders import Disclosure
+from flower_ppfl.core.protocol.server.link import Dispatch, Received, Trip
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.phases import PhaseFailed
 from flower_ppfl.core.protocol.server.training import Stage
@@ -25,16 +25,16 @@ class Ending:
     def __init__(self, server: Server) -> None:
         self._server, self._training = server, server.training
         self._ended: set[Peer] = set()
-        """The nodes that have the final model, and have erased their secrets."""
+        """The nodes that have erased their secrets."""
+        self._told: Trip | None = None
+        """The end for the blinders that get no model, which goes out beside the hand-over."""
 
     def reveal(self) -> Arrays:
         """Settle the final model, close the key over it, and read it."""
-        server, training = self._server, self._training
-        assert server.terms.reveal is not m.Reveal.NEVER
-        self._settle_final()
-        if (arrays := training.read(final := training.final)) is None:
-            closures = key_holders.close(server, final.model) if server.hidden else ()
-            arrays = training.revealed = disclosed(server, final.model, closures)
+        if disclosure := self._begin_disclosure():
+            self._training.revealed = disclosed(disclosure)
+        arrays = self._training.read(self._training.final)
+        assert arrays is not None
         return arrays
 
     def finish(self) -> None:
@@ -43,11 +43,12 @@ class Ending:
         self._require_success()
         if training.newest.round:
             # Under "never", the nodes' check of the last model can go with the hand-over.
+            disclosure = None
             if server.terms.reveal is not m.Reveal.NEVER:
-                self.reveal()
+                disclosure = self._begin_disclosure()
             elif server.settings.keep_best:
                 self._settle_final()
-            self._hand_over()
+            self._hand_over(disclosure)
             self._require_success()
         if (key := training.key) and key.stage is not Stage.CLOSED:
             closed = training.revealed is not None and server.hidden
@@ -56,6 +57,11 @@ class Ending:
     def erase_secrets(self, *, wait: bool) -> None:
         """End the session on each node that worked or blinded, and list those that kept failing."""
         server, directory, link = self._server, self._server.directory, self._server.link
+        if self._told and wait:
+            answers = link.receive(
+                self._told, min(directory.patience, _LAST_REPLY_SECONDS), rolling=True
+            )
+            self._ended |= {peer for peer, answer in answers if isinstance(answer, Received)}
         workers = {peer for peer in directory.known if peer.took_part}
         involved = (workers | server.enrolment.issuers) - self._ended
         # A greeting would make a node that fails its work look well, so this comes before one.
@@ -82,6 +88,15 @@ class Ending:
                 f"The last round, {failed.number}, failed, because {failed.problem}."
             )
 
+    def _begin_disclosure(self) -> Disclosure | None:
+        """Settle the final model, and close the key over it unless the server has its values."""
+        server, training = self._server, self._training
+        assert server.terms.reveal is not m.Reveal.NEVER
+        self._settle_final()
+        if not (model := training.final.model).aggregate or training.revealed is not None:
+            return None
+        return Disclosure(server, model, key_holders.close(server, model) if server.hidden else ())
+
     def _settle_final(self) -> None:
         """Have the last round judged, and store which model the run ends on."""
         training, criterion = self._training, self._server.settings.keep_best
@@ -99,7 +114,7 @@ class Ending:
             logger.info("Round %d has the best %r.", final.round, criterion.metric)
         training.end_on(final)
 
-    def _hand_over(self) -> None:
+    def _hand_over(self, disclosure: Disclosure | None) -> None:
         """Offer the final model to every node that took part, and name those that lack it."""
         server, training, directory = self._server, self._training, self._server.directory
         members = training.members or set()
@@ -107,12 +122,22 @@ class Ending:
         if absent := [peer for peer in known if not (peer.ready or peer.standing.silent)]:
             directory.refresh(awaited=absent)
         peers = [peer for peer in directory.ready if peer.identity in members]
+        others = [p for p in server.enrolment.issuers if p.ready and p.identity not in members]
+        self._told = server.link.send("end", dict.fromkeys(others, Dispatch(m.End(None))))
         try:
-            self._ended = verdicts.hand_over(server, training.final, peers, end=True)
+            self._ended = verdicts.hand_over(
+                server, training.final, peers, end=True, disclosure=disclosure
+            )
         except TrainingError as error:
             if training.read(training.final) is None:
                 raise
             logger.warning("Only the server has the final model. %s", error)
+        self._name_those_that_lack(members)
+        if disclosure:
+            training.revealed = disclosed(disclosure)
+
+    def _name_those_that_lack(self, members: set[bytes]) -> None:
+        server, training = self._server, self._training
         lacking = members - {peer.identity for peer in self._ended}
         if lacking and training.key and not training.last_failure:
             logger.warning(
@@ -123,10 +148,10 @@ class Ending:
             )
 
 
-def disclosed(server: Server, model: GlobalModel, closures: tuple[m.Signed, ...] = ()) -> Arrays:
+def disclosed(disclosure: Disclosure) -> Arrays:
     """Return a good aggregate's values, without which the run cannot go on."""
     try:
-        return key_holders.disclose(server, model, closures)
+        return disclosure.mean()
     except PhaseFailed as failure:
         raise TrainingError(f"The model stays encrypted: {failure}.") from None
 

@@ -24,7 +24,7 @@ _RESULTS: dict[type, Any] = {
     m.Work: m.WorkResult,
     m.Unblind: m.Unblinded,
     m.Save: m.Done,
-    m.End: m.Done,
+    m.End: m.Done | m.Disclosed,
     m.Close: m.Closed,
     m.Disclose: m.Disclosed,
 }

@@ -6,10 +6,11 @@ from flower_ppfl.core.ciphers.cipher import choose_cipher, describe_cipher
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.models import GlobalModel, distance
 from flower_ppfl.core.protocol.outcome import Arrays
-from flower_ppfl.core.protocol.server import groups, key_holders, unblinding, verdicts
+from flower_ppfl.core.protocol.server import groups, unblinding, verdicts
 from flower_ppfl.core.protocol.server.collector import UploadCollector
 from flower_ppfl.core.protocol.server.context import Server
 from flower_ppfl.core.protocol.server.ending import Ending, disclosed
+from flower_ppfl.core.protocol.server.key_holders import Disclosure
 from flower_ppfl.core.protocol.server.lanes import FirstWidth
 from flower_ppfl.core.protocol.server.peer import Peer
 from flower_ppfl.core.protocol.server.phases import Job, PhaseFailed, Spoiled, Tally
@@ -73,7 +74,9 @@ class Session:
         if not server.hidden and training.newest.model.aggregate:  # The run has loosened `reveal`.
             verdicts.verify(server)
             if training.good.model.aggregate:
-                training.replace_good(disclosed(server, training.good.model), same_values=True)
+                training.replace_good(
+                    disclosed(Disclosure(server, training.good.model)), same_values=True
+                )
 
     def trainers(self, needed: int = 0) -> list[Peer]:
         """Return the nodes that can work, once there are enough."""
@@ -274,7 +277,7 @@ class Session:
             self.training.store.put(model, body)
             if server.hidden:
                 return model, None
-            mean = key_holders.disclose(server, model)
+            mean = Disclosure(server, model).mean()
         limit = server.terms.max_change
         if limit is not None and not distance(mean, self.training.read() or {}) <= limit:
             raise Spoiled(m.Reason.TOO_FAR)

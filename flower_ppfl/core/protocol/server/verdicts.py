@@ -61,10 +61,17 @@ def verify(server: Server) -> None:
         hand_over(server, server.training.newest, [peer for peer in cohort if peer], end=False)
 
 
-def hand_over(server: Server, snapshot: Snapshot, peers: Sequence[Peer], *, end: bool) -> set[Peer]:
+def hand_over(
+    server: Server,
+    snapshot: Snapshot,
+    peers: Sequence[Peer],
+    *,
+    end: bool,
+    disclosure: key_holders.Disclosure | None = None,
+) -> set[Peer]:
     """Have nodes check and keep a model. Return those that did."""
     training, model = server.training, snapshot.model
-    votes = key_holders.save(server, snapshot, peers, end=end)
+    votes = key_holders.save(server, snapshot, peers, end=end, disclosure=disclosure)
     count(server, model, votes, quorum=1)
     if is_good := not (training.candidate or training.was_rejected(model)):
         blame(server, "save", votes)
