@@ -16,7 +16,7 @@ class Node(NumPyClient):
     def evaluate(
         self, parameters: NDArrays, config: Config
     ) -> tuple[float, int, dict[str, Scalar]]:
-        return float(parameters[0][0]), 100, {}
+        return float(parameters[0][0]), 100, {"accuracy": 0.5}
 
 
 def client_fn(context: Context) -> Client:

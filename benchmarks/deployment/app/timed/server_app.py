@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 from flwr.app import Context
-from flwr.common import Config, ndarrays_to_parameters
+from flwr.common import Config, Metrics, ndarrays_to_parameters
 from flwr.server import LegacyContext, ServerConfig
 from flwr.server.strategy import FedAvg
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
@@ -13,6 +13,11 @@ from flwr.serverapp import Grid, ServerApp
 from flower_ppfl.strategies import BlindedPaillierWorkflow
 
 app = ServerApp()
+
+
+def weighted_average(metrics: list[tuple[int, Metrics]]) -> Metrics:
+    total = sum(examples * float(m["accuracy"]) for examples, m in metrics)
+    return {"accuracy": total / sum(examples for examples, _ in metrics)}
 
 
 @app.main()
@@ -33,6 +38,7 @@ def main(grid: Grid, context: Context) -> None:
         initial_parameters=ndarrays_to_parameters([model]),
         on_fit_config_fn=note_start,
         fit_metrics_aggregation_fn=lambda replies: {"nodes": len(replies)},
+        evaluate_metrics_aggregation_fn=weighted_average,
     )
     workflows = {
         "FedAvg": None,
