@@ -38,7 +38,7 @@ def address(number):
 
 def client_app(failing=(), **mod_options):
     """The nodes in `failing` break down in round 2."""
-    app = ClientApp(mods=[BlindedPaillierMod(**mod_options)])
+    app = ClientApp(mods=[BlindedPaillierMod(max_share=1, **mod_options)])
 
     @app.train()
     def train(message, context):
@@ -120,7 +120,9 @@ def test_the_older_api_pays_too():
     initial = ndarrays_to_parameters([np.zeros(3)])
     strategy = OlderFedAvg(fraction_evaluate=0, min_available_clients=3, initial_parameters=initial)
     workflow = BlindedPaillierWorkflow(key_bits=2048, incentives=ContractRewards())
-    with MemoryGrid(ClientApp(client_fn=client_fn, mods=[BlindedPaillierMod()]), 3) as grid:
+    with MemoryGrid(
+        ClientApp(client_fn=client_fn, mods=[BlindedPaillierMod(max_share=1)]), 3
+    ) as grid:
         context = Context(grid.run_id, 1, {}, RecordDict(), {})
         legacy = LegacyContext(context, ServerConfig(num_rounds=2), strategy)
         DefaultWorkflow(fit_workflow=workflow)(grid, legacy)

@@ -89,7 +89,7 @@ def test_an_error_stays_in_the_nodes_log(handler, caplog):
     assert SECRET in caplog.text
 
 
-def test_a_stray_array_fails_the_node_and_is_not_sent():
+def test_a_stray_array_is_not_sent_in_the_clear():
     def handler(message, context):
         content = {
             "arrays": message.content["arrays"],
@@ -98,7 +98,7 @@ def test_a_stray_array_fails_the_node_and_is_not_sent():
         }
         return Message(RecordDict(content), reply_to=message)
 
-    with MemoryGrid(app_that(handler)) as grid, pytest.raises(TrainingError):
+    with MemoryGrid(app_that(handler)) as grid, pytest.raises(ConfigError, match="several"):
         train(grid, no_evaluation(), rounds=1)
     assert not holds_secret(grid)
 

@@ -9,7 +9,7 @@ from flwr.serverapp.strategy import FedAvg
 from flower_ppfl.clients import BlindedPaillierMod, UpdateNoise
 from flower_ppfl.core import storage
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.state import models
+from flower_ppfl.core.state.saved_models import find_model
 from flower_ppfl.errors import ConfigError, TrainingError
 from flower_ppfl.flower_records import to_record
 from tests.apps import (
@@ -213,7 +213,7 @@ class TestInputs:
         assert [call.round for call in toy.calls if call.partition == 1] == [1]
         assert "classes: fault, normal here, normal, fault there" in caplog.text
         assert SECRET.encode() not in grid.traffic
-        saved = models.read_inputs(models.find_model(folder_of(grid.nodes[0])))
+        saved = find_model(folder_of(grid.nodes[0])).inputs
         assert saved == {"classes": "normal, fault", "signals": SECRET}
 
     def test_too_few_that_agree_stop_the_run(self):

@@ -85,7 +85,7 @@ STEPS = [
     ("enrol", None),
     *((step, 1) for step in ("train", "unblind-train", "evaluate")),
     *((step, 2) for step in ("train", "unblind-evaluate")),
-    *((step, None) for step in ("close", "disclose", "end")),
+    *((step, None) for step in ("close", "end")),
 ]
 
 

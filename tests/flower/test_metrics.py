@@ -59,7 +59,7 @@ def test_counts_are_added_exactly_in_both_phases(api):
         errors = sum(m["errors"] for _, m in rows)
         return {"errors": errors, "rate": errors / sum(w for w, _ in rows), "sites": len(rows)}
 
-    app = App((10, 200, 70), column("errors", 5, 5, 0), api=api)
+    app = App((20, 200, 70), column("errors", 5, 5, 0), api=api)
     with pytest.raises(HiddenValueError, match=r"counts=\['errors'\]"):
         app.ours(app.strategy(function=function))
     app.counts = ["errors"]

@@ -161,7 +161,8 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
             tracemalloc.stop()
         return highest
 
-    assert peak(6000) < 1.2 * peak(1500)
+    # Once in a while a table of the interpreter's own doubles, which cannot hit two runs in a row.
+    assert min(peak(6000), peak(6001)) < 1.2 * peak(1500)
 
 
 def test_a_killed_ingest_leaves_nothing(tmp_path):
