@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flwr.serverapp.strategy import FedAdam
 
 from flower_ppfl import load_model
 from flower_ppfl.clients import BlindedPaillierMod
@@ -23,20 +24,21 @@ from flower_ppfl.core.state.journal import load_journals
 from flower_ppfl.core.state.roster import read_roster
 from flower_ppfl.core.state.table import open_table
 from flower_ppfl.errors import StorageError
+from flower_ppfl.flower_records import to_arrays, to_record
 from tests.apps import INITIAL, Toy, assert_same, nudge, train
 from tests.grid import MemoryGrid
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "state"
 
 
-@pytest.fixture(params=["v1", "v1-hybrid", "v2", "v2-hybrid"])
+@pytest.fixture(params=["v1", "v1-hybrid", "v2", "v2-hybrid", "v3"])
 def home(request, ppfl_home):
     return shutil.copytree(SAMPLES / request.param, ppfl_home)
 
 
 @pytest.fixture
 def newest(ppfl_home):
-    return shutil.copytree(SAMPLES / "v2", ppfl_home)
+    return shutil.copytree(SAMPLES / "v3", ppfl_home)
 
 
 def fedavg(rounds):
@@ -45,6 +47,10 @@ def fedavg(rounds):
         updates = [nudge(partition, number, model) for partition in range(3)]
         model = {name: np.average([u[name] for u in updates], 0, [1, 2, 3]) for name in model}
     return model
+
+
+def toy_with_inputs():
+    return Toy(mods=[BlindedPaillierMod(inputs=lambda context: {"signals": "heat, flow"})])
 
 
 def checkpoint(home):
@@ -58,7 +64,7 @@ def checkpoint(home):
 
 @pytest.mark.parametrize(("reveal", "rounds"), [("final", 2), ("final", 4), ("every-round", 4)])
 def test_the_training_resumes_with_its_keys_identities_and_roster(home, reveal, rounds):
-    toy = Toy(mods=[BlindedPaillierMod(inputs=lambda context: {"signals": "heat, flow"})])
+    toy = toy_with_inputs()
     config = {"ppfl-roster": str(home / "roster.json"), "ppfl-allow-loosening": True}
     with MemoryGrid(toy.app, [config] * 3) as grid:
         result = train(grid, rounds=rounds, resume=True, reveal=reveal)
@@ -73,8 +79,20 @@ def test_a_training_whose_models_the_server_read_resumes(ppfl_home):
     assert_same(result.arrays, fedavg(4), 2e-7)
 
 
-def test_a_revealed_training_gives_its_model_again(ppfl_home):
-    shutil.copytree(SAMPLES / "v2-revealed", ppfl_home)
+def test_an_optimisers_state_resumes(ppfl_home):
+    shutil.copytree(SAMPLES / "v3-optimiser", ppfl_home)
+    with MemoryGrid(Toy(mods=[]).app) as grid:
+        plain = FedAdam(fraction_evaluate=0).start(grid, to_record(INITIAL), 3)
+    with MemoryGrid(toy_with_inputs().app) as grid:
+        result = train(
+            grid, FedAdam(fraction_evaluate=0), rounds=3, resume=True, reveal="every-round"
+        )
+    assert_same(result.arrays, to_arrays(plain.arrays), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["v2-revealed", "v3-revealed"])
+def test_a_revealed_training_gives_its_model_again(ppfl_home, name):
+    shutil.copytree(SAMPLES / name, ppfl_home)
     [training] = ppfl_home.glob("server/trainings/*")
     assert_same(load_model(), fedavg(2), 2e-7)
     with MemoryGrid(Toy().app) as grid:
@@ -82,7 +100,11 @@ def test_a_revealed_training_gives_its_model_again(ppfl_home):
 
 
 def test_the_model_loads(home):
-    assert_same(load_model(home / "nodes" / "partition-1"), fedavg(1))
+    """Releases before 0.3 did not say whether a model was final, so their folders will do."""
+    [path] = home.glob("nodes/partition-1/keys/*/model.npz")
+    with np.load(path) as archive:
+        is_old = json.loads(archive["about"].tobytes())["version"] == 1
+    assert_same(load_model(path.parents[2] if is_old else path), fedavg(1))
 
 
 def test_the_journal_names_the_rosters_nodes(home):
