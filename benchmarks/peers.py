@@ -1,7 +1,7 @@
 """Compare one round's cost with the peers', in one run.
 
 pip install sf-heu fate-utils tenseal   # each is optional
-OMP_NUM_THREADS=1 python benchmarks/peers.py --plot docs/images/performance.png
+OMP_NUM_THREADS=1 python benchmarks/peers.py
 """
 
 import argparse

@@ -1,1 +1,1 @@
-"""The measurements behind docs/experiments.md. Run ``python -m experiments --help``."""
+"""The measurements behind the accuracy in docs/results.md. Run ``python -m experiments --help``."""

@@ -1,4 +1,4 @@
-"""Measure accuracy under noise, and print a table of docs/experiments.md."""
+"""Measure accuracy under noise, and print a table of docs/results.md."""
 
 import argparse
 import sys

@@ -26,6 +26,15 @@ _MAX_ROUNDS = 1000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "CWRU files are named like normal_0.mat, IR007_0.mat, OR014@6_1.mat and B021_3.mat; give "
+        "each of these classes, with the drive-end and fan-end channels. Southeast University "
+        "files are named like health_20_0.csv, with inner, outer, ball and comb; they need 1 GB "
+        "of memory and --noise dp-sgd or none, and that layout is tested on made-up readings "
+        "only. --json gives accuracy (0 to 1), accuracy_by_round, accuracy_alone, "
+        "starting_accuracy, epsilon_for_replacing, window, training_records, balances, "
+        "edit_caught, detected, seconds, folder and report, with the settings."
+    )
     parser.add_argument(
         "--data",
         metavar="DIR|cwru",

@@ -79,7 +79,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--normal",
         action="append",
         metavar="CLASS",
-        help='a class that is no fault; may be repeated (default: "normal", "0" or the first)',
+        help="a class that is no fault; may be repeated (default: normal, healthy, ok, good, none, "
+        "false or 0, or else the first)",
     )
     add(
         "--persist",

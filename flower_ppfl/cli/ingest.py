@@ -18,6 +18,17 @@ from flower_ppfl.records.names import counted
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Read without options: any usual separator, and LabVIEW's .lvm; titles, rows of units, "
+        "comments and repeated headers; ISO 8601, numeric and English dates and Unix time, with "
+        "two-digit years from 1969 to 2068; empty cells, -, NA, null, NaN and infinity as "
+        "missing; Good, Bad, Uncertain, OPC DA and WinCC flags in a column like quality or "
+        "status; labels under label, class, fault, fault type or condition, or as text under "
+        "status, state, target, category or diagnosis; the fields of a JSON payload, and other "
+        "inner objects as motor.heat; and the bearing recordings of CWRU (.mat) and Southeast "
+        "University, labelled by their file's name. A time's zone is its own offset, else "
+        "--timezone, the header's, the config's, or UTC."
+    )
     add = parser.add_argument
     add(
         "files",

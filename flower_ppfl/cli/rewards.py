@@ -33,6 +33,13 @@ from flower_ppfl.errors import ConfigError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "--json gives balances (whole tokens, by address); contributions (run_id as a string, "
+        "server_round, account, finished, payee, data_size, tokens, latest_root); complete (false "
+        "if the chain lacks old logs); and this server's unpaid claims, each with a status: owed, "
+        "sent, bad signature or no payout address. settle exits with 1 if something is still "
+        "owed, and collect if a claim is refused."
+    )
     add_chain_option(parser)
     parser.add_argument("--run", type=_run_id, metavar="ID", help="list this run's rounds only")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -19,7 +19,7 @@ _NORMAL_NAMES = ("normal", "healthy", "ok", "good", "none", "0", "false")
 
 @dataclass(frozen=True, kw_only=True)
 class AlarmOptions:
-    """When to raise an alarm. docs/detection.md explains each option."""
+    """When to raise an alarm. ``detect --help`` explains each option."""
 
     normal: Sequence[str] = ()
     persist: int = PERSIST

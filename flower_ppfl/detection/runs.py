@@ -41,7 +41,7 @@ class Sealer:
 
 @dataclass(frozen=True)
 class WatchOptions:
-    """How to watch. docs/detection.md explains each option."""
+    """How to watch. ``detect --help`` explains each option."""
 
     pattern: str | None = None
     silence: float = 600

@@ -260,7 +260,7 @@ def parse_factory(tables: Mapping[str, Any], *, source: object = "The factory co
         return Factory.model_validate(tables)
     except ValidationError as error:
         problem = _problem(tables, error.errors()[0])
-        raise ConfigError(f"{source}: {problem}. docs/records.md lists the settings.") from None
+        raise ConfigError(f"{source}: {problem}. docs/factory.md lists the settings.") from None
 
 
 def load_factory(path: str | os.PathLike[str]) -> Factory:

@@ -20,7 +20,7 @@ def test_the_frozen_config_still_loads():
 
 
 def test_the_config_in_the_manual_loads():
-    text = re.search(r"```toml\n(.*?)```", (ROOT / "docs/records.md").read_text(), re.DOTALL)[1]
+    text = re.search(r"```toml\n(.*?)```", (ROOT / "docs/factory.md").read_text(), re.DOTALL)[1]
     assert len(parse_factory(tomllib.loads(text)).input_names) == 8
 
 
