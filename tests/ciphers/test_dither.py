@@ -1,16 +1,17 @@
 """A sum tells no more than a mean in the model's dtype, and equal values still come back."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from flower_ppfl.core.ciphers.encoding import DoesNotFit, Encoder
-from flower_ppfl.core.ciphers.lanes import HIGH_SHIFT, Lane
+from flower_ppfl.core.ciphers.lanes import HIGH_SHIFT, VALUES_PER_WORD, Lane
 from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.core.ciphers.plan import ArrayPlan, Plan
 from flower_ppfl.core.ciphers.sizing import Width, choose_sizing
-from flower_ppfl.core.ciphers.words import to_integers
+from flower_ppfl.core.ciphers.words import split_lanes, to_integers
 from tests.ciphers.rounds import BareRound, plain_mean, secure_mean
 from tests.ciphers.searches import (
     LUCK,
@@ -169,3 +170,22 @@ def test_under_noise_the_limit_has_room_for_the_dither():
         attempt = BareRound(last, sizing=sizing, start=start, last=last, largest_step=1e-3)
         attempt.join(last)
         assert attempt.plan.arrays[0].limit >= 1.5
+
+
+@pytest.mark.parametrize("lane", [Lane.THIRD, Lane.WORD])
+def test_neighbouring_arrays_each_fill_their_own_cells(lane):
+    # The dtype, the value, and the steps to its cell. The value 0 is unchanged.
+    cases = [("f4", 0.75, 4), ("f4", 0.75, 2**-3), ("f4", 0, 8), ("f4", 3, 2), ("f2", 0.75, 6)]
+    arrays, plans = {}, []
+    for index, (dtype, value, steps) in enumerate(cases):
+        arrays[str(index)] = np.full(900, value, dtype)
+        scale = steps / float(np.spacing(np.dtype(dtype).type(value or 1)))
+        plans.append(ArrayPlan(lane, -scale, 1e9))
+    plan = Plan(Layout.of(arrays), tuple(plans), 1, 1e4)
+    limbs = np.empty((3, plan.words))
+    Encoder(plan, {}, arrays, 1).read(0, limbs)
+    lanes = {n: sums / unit for n, sums, unit in split_lanes(limbs, VALUES_PER_WORD[lane])}
+    sent = np.concatenate([lanes[n] for n in sorted(lanes)]).reshape(len(cases), -1)
+    for row, array, (_, value, steps) in zip(sent, plans, cases, strict=True):
+        reach = math.ceil(steps / 2) - 1 if value else 0
+        assert set(row - value * array.scale) == set(range(-reach, reach + 1))

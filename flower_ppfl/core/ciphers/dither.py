@@ -6,6 +6,7 @@ decodes to the value. Neighbouring cells then leave no gap that would give a wei
 mean of equal values stays in their cell.
 """
 
+import functools
 import os
 from typing import Any
 
@@ -38,25 +39,27 @@ class Dither:
         """Return how far a value of at most this size can move."""
         return max(size, self._tiny) * self._half_eps
 
-    def round(self, steps: Floats, values: Values, factor: float, largest: float) -> Floats | None:
+    def round(
+        self, steps: Floats, values: Values, factor: float | Floats, largest: float
+    ) -> Floats | None:
         """Round ``steps``, the changes of ``values`` times ``factor``, at random and in place.
 
-        ``largest`` bounds the changes. Where a cell has very many integers, a float cannot name
-        each one. The low bits are then returned, as integers to add to the words separately.
+        ``factor`` has no sign, and may differ for each value. ``largest`` bounds the steps. Where a
+        cell has very many integers, a float cannot name each one. The low bits are then returned,
+        as integers to add to the words separately.
         """
-        factor = abs(factor)
         with np.errstate(invalid="ignore"):
             values = values.astype(np.float32, copy=False)
         if not (size := magnitude(values)) < np.inf:
             values = np.where(np.isfinite(values), values, 0)
             size = magnitude(values)
-        widest = 2 * self.reach(size) * factor
+        widest = 2 * self.reach(size) * float(np.max(factor))
         if widest < 1:
             np.rint(steps, out=steps)
             return None
         stream, kind = Stream(os.urandom(32)), np.float32 if widest <= _FEW else np.float64
         radius = np.multiply(
-            self._binades(values, steps), self._half_eps * factor * (1 - _EDGE), dtype=kind
+            self._binades(values, steps), factor * (self._half_eps * (1 - _EDGE)), dtype=kind
         )
         low_bits = None
         if widest > _MANY:
@@ -67,7 +70,7 @@ class Dither:
             low_bits *= count
             np.rint(low_bits, out=low_bits)
         # One bound for all values saves time, but only a small one leaves no gap.
-        rounding = largest * factor * _ROUNDING
+        rounding = largest * _ROUNDING
         radius -= rounding if rounding < 1 / _FEW else np.abs(steps) * _ROUNDING
         nearest = np.rint(steps)
         rest = np.subtract(steps, nearest, out=steps).astype(kind, copy=False)
@@ -96,6 +99,7 @@ class Dither:
         return powers
 
 
+@functools.cache
 def dither_for(dtype: np.dtype[Any]) -> Dither | None:
     """Return the dither of float16, float32 or complex64, and None for any other dtype."""
     return Dither(dtype) if dtype.kind in "fc" and np.finfo(dtype).bits <= 32 else None

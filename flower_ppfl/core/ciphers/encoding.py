@@ -1,5 +1,6 @@
 """Turning a node's reply into words, as its plan says. Nothing is ever clipped."""
 
+import itertools
 import math
 from fractions import Fraction
 
@@ -12,12 +13,13 @@ from flower_ppfl.core.ciphers.changes import (
     measure,
     starting_values,
 )
-from flower_ppfl.core.ciphers.dither import dither_for
+from flower_ppfl.core.ciphers.dither import Dither, dither_for
 from flower_ppfl.core.ciphers.lanes import (
     HIGH_SHIFT,
     VALUES_PER_WORD,
     WORDS_PER_VALUE,
     Lane,
+    Part,
     Section,
 )
 from flower_ppfl.core.ciphers.layout import Arrays
@@ -132,9 +134,13 @@ class Encoder:
         for lane in range(lanes):
             filled, low_bits = 0, None
             first = lane * len(section.words) + offset
-            for index, stretch, place in section.parts(first, values.size):
-                self._weigh(index, stretch, values[place])
-                if (bits := self._round(index, stretch, values[place])) is not None:
+            # Neighbours with one dither are rounded together, as small arrays are slow one by one.
+            for _, alike in itertools.groupby(section.parts(first, values.size), self._dither_of):
+                parts = list(alike)
+                for index, stretch, place in parts:
+                    self._weigh(index, stretch, values[place])
+                place = slice(filled, place.stop)
+                if (bits := self._round(parts, values[place])) is not None:
                     low_bits = np.zeros(values.size) if low_bits is None else low_bits
                     low_bits[place] = bits
                 filled = place.stop
@@ -145,13 +151,21 @@ class Encoder:
                 add_lane(out, low_bits, lane, lanes)
             add_lane(out, values, lane, lanes)
 
-    def _round(self, index: int, stretch: slice, steps: Floats) -> Floats | None:
-        """Round in place, and return any low bits that are to be added."""
-        dither, largest = self._dithers[index], self._changes[index].largest
+    def _dither_of(self, part: Part) -> Dither | None:
+        return self._dithers[part[0]]
+
+    def _round(self, parts: list[Part], steps: Floats) -> Floats | None:
+        """Round in place parts that have one dither, and return any low bits to be added."""
+        dither, factors = self._dither_of(parts[0]), [abs(self._factors[i]) for i, _, _ in parts]
+        largest = max(self._changes[i].largest * abs(self._factors[i]) for i, _, _ in parts)
         if dither is None or not largest:
             np.rint(steps, out=steps)
             return None
-        return dither.round(steps, self._values[index][stretch], self._factors[index], largest)
+        values = [self._values[index][stretch] for index, stretch, _ in parts]
+        if len(parts) == 1:
+            return dither.round(steps, values[0], factors[0], largest)
+        each_factor = np.repeat(factors, [part.size for part in values])
+        return dither.round(steps, np.concatenate(values), each_factor, largest)
 
     def _weigh(self, index: int, stretch: slice, out: Floats) -> None:
         new, old = self._values[index][stretch], self._starts[index][stretch]
@@ -176,7 +190,7 @@ class Encoder:
             factor = self._factors[index]
             changes, replaced = differences(new, old)
             steps = changes * factor
-            if (bits := self._round(index, stretch, steps)) is not None:
+            if (bits := self._round([(index, stretch, place)], steps)) is not None:
                 low_bits[place, 0] = bits
             words[place, 0] = steps
             if section.lane is Lane.FROM_ZERO:

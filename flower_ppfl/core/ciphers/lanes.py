@@ -33,6 +33,8 @@ LANE_BITS = {lane: WORD_BITS // count for lane, count in VALUES_PER_WORD.items()
     WORDS_PER_VALUE, WORD_BITS + HIGH_SHIFT
 )
 
+Part = tuple[int, slice, slice]
+
 
 class Section:
     """The run of words that holds all arrays with one kind of lane, as one row of values.
@@ -54,7 +56,7 @@ class Section:
         stop = max(min(self.words.stop, first_word + count), start)
         return start - self.words.start, slice(start - first_word, stop - first_word)
 
-    def parts(self, first: int, count: int) -> Iterator[tuple[int, slice, slice]]:
+    def parts(self, first: int, count: int) -> Iterator[Part]:
         """Yield each array in a window of values, with its stretch and that stretch's place."""
         for index in range(bisect.bisect_right(self._starts, first) - 1, len(self._arrays)):
             offset = self._starts[index]
