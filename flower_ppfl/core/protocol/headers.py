@@ -61,8 +61,16 @@ class Encoding:
     def id(self) -> bytes:
         return self.id_under(VERSION)
 
+    def frame(self, version: int = wire.VERSION) -> bytes:
+        return wire.with_version(self._frame, version)
+
     def id_under(self, version: int) -> bytes:
-        return digest("encoding", wire.encode(self, version))
+        return digest("encoding", self.frame(version))
+
+    @cached_property
+    def _frame(self) -> bytes:
+        """Made once, as a layout can have thousands of arrays."""
+        return wire.encode(self)
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,11 @@ def encode(message: object, version: int = VERSION) -> bytes:
     return bytes(out)
 
 
+def with_version(frame: bytes, version: int) -> bytes:
+    """Return the same fields as a frame of another version."""
+    return _MAGIC + bytes([version]) + frame[len(_MAGIC) + 1 :]
+
+
 def has_version(frame: bytes, version: int) -> bool:
     return frame.startswith(_MAGIC + bytes([version]))
 
@@ -73,15 +78,16 @@ def decode(kind: type[T], frame: bytes, version: int = VERSION) -> T:
 
 class _Reader:
     def __init__(self, frame: bytes) -> None:
-        self._frame = frame
+        self._frame, self._at = frame, 0
         self.remaining = len(frame)
 
     def take(self, size: int) -> bytes:
         if size > self.remaining:
             raise MalformedError("a message is cut short")
-        start = len(self._frame) - self.remaining
+        start = self._at
+        self._at += size
         self.remaining -= size
-        return self._frame[start : start + size]
+        return self._frame[start : self._at]
 
     def number(self, width: int) -> int:
         return int.from_bytes(self.take(width))
@@ -94,7 +100,7 @@ class _Reader:
     def length(self, size: Size) -> int:
         length = size.limit if size.exact else self.number(4)
         # Every item takes at least a byte.
-        if length > min(size.limit, self.remaining):
+        if length > size.limit or length > self.remaining:
             raise MalformedError("a message states a length past its end or its limit")
         return length
 
@@ -178,7 +184,7 @@ def _tuple(item: _Codec, size: Size) -> _Codec:
         for value in values:
             item.write(value, out)
 
-    return _Codec(write, lambda r: tuple(item.read(r) for _ in range(r.length(size))))
+    return _Codec(write, lambda r: tuple([item.read(r) for _ in range(r.length(size))]))
 
 
 def _union(hints: Sequence[Any]) -> _Codec:

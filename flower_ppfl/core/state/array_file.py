@@ -6,6 +6,7 @@ copies of the server's starting model, or belonged to a session that has ended.
 
 import mmap
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from flower_ppfl.core import storage
 from flower_ppfl.core.ciphers.layout import ArraySpec, Layout
 from flower_ppfl.core.protocol.models import raw_values, unpack_arrays
 from flower_ppfl.core.protocol.outcome import Arrays
+from flower_ppfl.core.state.batches import BatchWriter
 from flower_ppfl.errors import MalformedError
 
 _VERSION = 2
@@ -27,11 +29,11 @@ def write_arrays(path: Path, kind: str, arrays: Arrays, about: Mapping[str, Any]
     line = storage.document_line(kind, _VERSION, {"arrays": specs, **about})
     line = b" " * (-len(line) % _ALIGNMENT) + line
     with storage.atomic_file(path) as file:
-        file.write(line)
-        checksum = blake3(line)
-        for values in raw_values(arrays):
-            file.write(values)
-            checksum.update(values)
+        checksum = blake3()
+        with closing(BatchWriter(file.write, checksum.update)) as content:
+            content.write(line)
+            for values in raw_values(arrays):
+                content.write(values)
         file.write(checksum.digest())
 
 

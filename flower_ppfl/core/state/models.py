@@ -7,7 +7,7 @@ import json
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import numpy as np
 from flower_ppfl.core import storage
 from flower_ppfl.core.ciphers import npy
 from flower_ppfl.core.protocol.outcome import Arrays, Metrics
+from flower_ppfl.core.state.batches import BatchWriter
 from flower_ppfl.errors import StorageError
 
 FILE_NAME = "model.npz"
@@ -69,7 +70,12 @@ def write_model(
     entries = {f"arr_{index}": array for index, array in enumerate(arrays.values())}
     entries["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
     # As `numpy.savez` does, but without copying large arrays or lingering over small ones.
-    with storage.atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+    # Given a stream that can seek, zipfile would go back to rewrite the header of each entry.
+    with (
+        storage.atomic_file(path) as file,
+        closing(BatchWriter(file.write)) as stream,
+        zipfile.ZipFile(stream, "w") as archive,
+    ):
         for name, array in entries.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 entry.writelines(npy.parts(array))

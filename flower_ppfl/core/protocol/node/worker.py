@@ -10,7 +10,7 @@ from flower_ppfl.core.ciphers.encoding import DoesNotFit
 from flower_ppfl.core.ciphers.layout import Layout
 from flower_ppfl.core.ciphers.plan import Plan, make_plan
 from flower_ppfl.core.ciphers.sizing import MAX_WEIGHT, MIN_WEIGHT, Width
-from flower_ppfl.core.protocol import blinding, metrics, wire
+from flower_ppfl.core.protocol import blinding, metrics
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol.headers import Encoding, Member
 from flower_ppfl.core.protocol.node import grants, resending
@@ -139,7 +139,7 @@ class Worker:
         macs = tuple(blinding.ticket_mac(secret, attempt, member, conditions) for secret in secrets)
         upload = m.Upload(
             m.Ticket(member, conditions, macs),
-            wire.encode(encoding) if encoding else None,
+            encoding.frame() if encoding else None,
             outcome.records,
             *metrics.blind(outcome.metrics, member.weight, secrets, attempt, member.nonce),
             outcome.attachment,
