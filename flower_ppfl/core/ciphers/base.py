@@ -273,7 +273,10 @@ class RunningSum:
         if self._uploads == MAX_NODES:
             raise DataError(f"A sum holds up to {MAX_NODES:,} uploads. Sample fewer nodes a round.")
         self._blinded.add(memoryview(upload)[cipher.ciphertexts_at :])
-        cipher.add_outside(self._total.getbuffer(), upload)
+        if self._uploads:
+            cipher.add_outside(self._total.getbuffer(), upload)
+        else:
+            self._total.getbuffer()[:] = upload  # Adding to zeros takes twice as long.
         self._uploads += 1
 
     def blinded_ciphertexts(self) -> bytes:

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from flower_ppfl.core.ciphers.buffers import empty_arrays
 from flower_ppfl.core.ciphers.changes import Values, flatten, starting_values
 from flower_ppfl.core.ciphers.encoding import LARGE_INTEGER
 from flower_ppfl.core.ciphers.lanes import (
@@ -31,11 +30,12 @@ class Decoder:
         self._exact_weight = 1 if plan.summing else sum(Fraction(float(w)) for w in weights)
         self._weight = float(self._exact_weight)
         self._starts = [starting_values(spec, start) for spec in plan.layout.arrays]
-        self.arrays: dict[str, NDArray[Any]] = {}
         self.overflowed: set[str] = set()
+        forms = {}
         for spec in plan.layout.arrays:
             total = _TOTAL_DTYPES.get(np.dtype(spec.dtype).kind) if plan.summing else None
-            self.arrays[spec.name] = np.empty(spec.shape, total or spec.dtype)
+            forms[spec.name] = spec.shape, np.dtype(total or spec.dtype)
+        self.arrays = empty_arrays(forms)
         self._results = [flatten(array) for array in self.arrays.values()]
         for array, result, values in zip(plan.arrays, self._results, self._starts, strict=True):
             if array.lane is Lane.FROZEN:

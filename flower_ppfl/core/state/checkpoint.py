@@ -38,12 +38,15 @@ class CheckpointStore:
         self._folder: Path | None = None
         self._lock: FileLock | None = None
         self._unwritten: dict[GlobalModel, bytes] = {}
+        # A new aggregate is sent at once, so it stays in memory until it is first asked for.
+        self._unsent: dict[GlobalModel, bytes] = {}
 
     def release(self) -> None:
         if self._lock:
             self._lock.release()
 
     def put(self, model: GlobalModel, body: bytes) -> None:
+        self._unsent = {model: body} if model.aggregate else {}
         if self._folder is None:
             storage.require_room(self._trainings, _ROOM * len(body))
             self._unwritten[model] = body
@@ -54,6 +57,8 @@ class CheckpointStore:
     def body(self, model: GlobalModel) -> bytes:
         if model == empty_model():
             return b""
+        if model in self._unsent:
+            return self._unsent.pop(model)
         return self._unwritten[model] if self._folder is None else self._path(model).read_bytes()
 
     def save(self, training: Training) -> None:
