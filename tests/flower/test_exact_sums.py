@@ -9,6 +9,8 @@ from tests.apps import CIPHERS, Toy, no_evaluation, train
 from tests.ciphers.searches import LUCK, WEIGHTS, in_float64, separated, sparse_step, table, traced
 from tests.grid import MemoryGrid
 
+pytestmark = pytest.mark.no_shortcuts
+
 
 @pytest.fixture
 def opened(monkeypatch):
@@ -79,7 +81,8 @@ def test_an_update_that_is_sent_again_is_dithered_too(opened):
 
 def test_a_widened_value_moves_within_the_cell_of_its_own_dtype(opened):
     def update(node, _, array):
-        return sparse_step(array, node, 0.01).astype(np.float32 if node else np.float64)
+        # Node 0 steps in float64. Float32 values under that dtype would not be dithered.
+        return sparse_step(array.astype(np.float32 if node else np.float64), node, 0.01)
 
     toy = run(update, table(np.float32), cipher="hybrid", reveal="never")
     require_untraceable(opened["decrypt"][-1][1], toy, 1, np.float32)
