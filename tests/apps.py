@@ -21,6 +21,7 @@ from flower_ppfl.flower_records import PACKET_RECORD, find_packet, packet_record
 from flower_ppfl.flower_records import to_record as record_of
 from flower_ppfl.strategies import BlindedPaillierStrategy
 from tests.grid import MemoryGrid
+from tests.session import network
 
 INITIAL = {"weight": np.linspace(-1, 1, 12).reshape(3, 4), "bias": np.array([0.5, -0.25])}
 BLINDER = {"ppfl-role": "blinder"}
@@ -135,14 +136,7 @@ def request_in(message):
 
 
 def step_of(message):
-    """Name a request as ("train", 2), ("unblind-evaluate", 1) or ("enrol", None)."""
-    order = request_in(message).order
-    if isinstance(order, m.Work):
-        return order.attempt.phase.value, order.attempt.round
-    if isinstance(order, m.Unblind) and order.questions:
-        attempt = order.questions[0].attempt
-        return f"unblind-{attempt.phase}", attempt.round
-    return type(order).__name__.lower(), None
+    return network.step_of(request_in(message).order)
 
 
 def reply_in(message):

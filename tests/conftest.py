@@ -36,6 +36,10 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "no_shortcuts: runs without the patches of shortcuts.py")
+
+
 def pytest_collection_modifyitems(items):
     """Tests that start real processes take minutes, so none may be left to run alone at the end."""
     items.sort(key=lambda item: item.path.parent.name not in ("demo", "deployment", "examples"))

@@ -1,6 +1,8 @@
 import pytest
 
+from tests import shortcuts
+
 
 @pytest.fixture(autouse=True)
-def _pooled_keys(first_key):
-    pass
+def _quicker(request, first_key):
+    shortcuts.take(request, shortcuts.CACHES, shortcuts.PLAIN_GRANTS, shortcuts.QUICK_FILES)

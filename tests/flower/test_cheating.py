@@ -9,8 +9,6 @@ from flower_ppfl import load_model
 from flower_ppfl.core import storage
 from flower_ppfl.core.ciphers.cipher import make_cipher
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.protocol import wire
-from flower_ppfl.core.protocol.headers import Encoding
 from flower_ppfl.core.protocol.models import GlobalModel, body_digest
 from flower_ppfl.errors import TrainingError
 from tests.apps import (
@@ -28,6 +26,7 @@ from tests.apps import (
 )
 from tests.flower.cheat import Cheat
 from tests.grid import MemoryGrid
+from tests.session.nodes import on_body, on_ticket
 
 
 def sum_of(cheat, header, bodies):
@@ -203,63 +202,6 @@ class _Saboteur(MemoryGrid):
         if node is self.nodes[self.who] and step_of(message) == self.step:
             reply = resigned(node, reply, *self.spoil(reply_in(reply).result, bodies_in(reply)))
         return [(0, reply)]
-
-
-def on_body(change):
-    return lambda result, bodies: (result, {m.Body.UPLOAD: change(bodies[m.Body.UPLOAD])})
-
-
-def on_upload(**changes):
-    return lambda upload, bodies: (replace(upload, **changes), bodies)
-
-
-def on_ticket(part, **changes):
-    def spoil(upload, bodies):
-        ticket = upload.ticket
-        changed = {part: replace(getattr(ticket, part), **changes)} if part else changes
-        return replace(upload, ticket=replace(ticket, **changed)), bodies
-
-    return spoil
-
-
-def of_huge_size(upload, bodies):
-    encoding = replace(wire.decode(Encoding, upload.encoding), words=2**31)
-    return replace(upload, encoding=wire.encode(encoding)), bodies
-
-
-def with_public(data):
-    return on_upload(records=(m.Outline("metrics", m.RecordKind.METRICS, data, ()),))
-
-
-MALFORMED = {
-    "cut short": on_body(lambda body: body[:-1]),
-    "too long": on_body(lambda body: body + body),
-    "empty": on_body(lambda body: b""),
-    "zero": on_body(lambda body: body[:-512] + bytes(512)),
-    "past the modulus": on_body(lambda body: body[:-512] + b"\xff" * 512),
-    "no MAC": on_ticket("", macs=()),
-    "no weight": on_ticket("member", weight=0.0),
-    "another's name": on_ticket("member", identity=bytes(32)),
-    "another encoding's ticket": on_ticket("conditions", encoding=bytes(32)),
-    "too many factors": on_ticket("conditions", factors=2**40),
-    "no encoding": on_upload(encoding=None),
-    "huge": of_huge_size,
-    "bad metrics": on_upload(blinded_metrics=b"1"),
-    "text as a metric": with_public(b'[["a", "text"]]'),
-    "deep public values": with_public(b"[" * 100_000),
-    "wrong kind": lambda upload, bodies: (m.Done(), bodies),
-    "asks for nothing": lambda upload, bodies: (m.Overflow(1.0, False, ()), {}),
-}
-
-
-@pytest.mark.parametrize("cipher", CIPHERS)
-@pytest.mark.parametrize("spoil", MALFORMED)
-def test_a_malformed_upload_drops_that_node_alone(cipher, spoil):
-    toy = Toy()
-    with _Saboteur(toy.app, 4) as grid:
-        grid.spoil = MALFORMED[spoil]
-        result = train(grid, no_evaluation(), rounds=1, cipher=cipher)
-    assert_same(result.arrays, toy.mean(1, [0, 1, 2]))
 
 
 def test_a_node_that_always_asks_for_wider_lanes_is_dropped_at_the_widest():

@@ -12,6 +12,8 @@ from flower_ppfl.errors import StorageError, TrainingError
 from flower_ppfl.flower_records import to_arrays
 from tests.apps import Eventful, Toy, assert_same, folder_of, no_evaluation, step_of, train
 
+pytestmark = pytest.mark.no_shortcuts
+
 
 def flip(path, bit):
     data = bytearray(path.read_bytes())

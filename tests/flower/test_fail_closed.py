@@ -15,6 +15,8 @@ from flower_ppfl.flower_records import to_record
 from tests.apps import INITIAL, Toy, no_evaluation, step_of, train
 from tests.grid import MemoryGrid
 
+pytestmark = pytest.mark.no_shortcuts
+
 SECRET = "patient 4711"
 SECRET_ARRAY = np.array([1234.5678, -8765.4321])
 

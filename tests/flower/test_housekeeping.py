@@ -14,6 +14,8 @@ from flower_ppfl.errors import StorageError
 from tests.apps import Eventful, Toy, assert_same, folder_of, journal, no_evaluation, train
 from tests.grid import MemoryGrid
 
+pytestmark = pytest.mark.no_shortcuts
+
 
 def finish(**options):
     with MemoryGrid(Toy().app) as grid:

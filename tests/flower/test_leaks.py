@@ -173,6 +173,7 @@ def test_groups_are_shared_by_both_phases_and_outlast_the_run():
     assert sum(map(len, seen)) == len(frozenset().union(*seen))
 
 
+@pytest.mark.no_shortcuts
 def test_an_error_from_outside_the_mod_is_not_repeated(caplog):
     caplog.set_level("DEBUG", "flwr")
     broken = Toy().app

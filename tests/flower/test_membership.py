@@ -80,13 +80,8 @@ def test_a_marked_blinder_never_trains_and_is_the_only_blinder():
     assert_same(result.arrays, toy.mean(2))
 
 
-STEPS = [
-    ("greet", None),
-    ("enrol", None),
-    *((step, 1) for step in ("train", "unblind-train", "evaluate")),
-    *((step, 2) for step in ("train", "unblind-evaluate")),
-    *((step, None) for step in ("close", "end")),
-]
+# These show the journal and the nodes' files at work. tests/session has every step.
+STEPS = [("enrol", None), ("unblind-train", 1), ("end", None)]
 
 
 @pytest.mark.parametrize("step", STEPS, ids=str)
@@ -143,7 +138,7 @@ def test_a_late_joiner_gets_the_key_after_its_maker_has_left():
     assert_same(result.arrays, toy.mean(3))
 
 
-@pytest.mark.parametrize("step", STEPS[1:], ids=str)
+@pytest.mark.parametrize("step", STEPS, ids=str)
 @pytest.mark.parametrize("marked", [0, 1])
 def test_every_node_may_restart_at_once_at_any_step(step, marked):
     def outage():

@@ -47,6 +47,8 @@ from tests.apps import (
 )
 from tests.grid import MemoryGrid
 
+pytestmark = pytest.mark.no_shortcuts
+
 
 def stored(folder, pattern, name):
     values = []

@@ -22,6 +22,8 @@ from tests.flower.cheat import Cheat
 from tests.flower.test_policy import pin_roster
 from tests.grid import MemoryGrid, Node, parsed, serialised
 
+pytestmark = pytest.mark.no_shortcuts
+
 PINNED, DISHONEST = 4, 5
 
 
@@ -249,8 +251,15 @@ def cheat(tmp_path):
         yield Cheat(grid, reveal="final")
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("attempt", ATTEMPTS)
+def case(number, attempt, way):
+    """Every run tries each attempt in the session, and by one other way, taken in turn."""
+    usual = way in (same_session, WAYS[1 + number % (len(WAYS) - 1)])
+    return pytest.param(attempt, way, marks=[] if usual else pytest.mark.long)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "way"), [case(*numbered, way) for numbered in enumerate(ATTEMPTS) for way in WAYS]
+)
 def test_it_is_refused_and_the_guarantees_hold(cheat, attempt, way):
     grid, toy = cheat.grid, cheat.grid.toy
     attempt(cheat, way)

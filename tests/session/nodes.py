@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -191,6 +191,19 @@ def flip_a_bit(result, bodies):
     if upload := bodies.get(m.Body.UPLOAD):
         bodies[m.Body.UPLOAD] = upload[:100] + bytes([upload[100] ^ 1]) + upload[101:]
     return result, bodies
+
+
+def on_body(change):
+    return lambda result, bodies: (result, {m.Body.UPLOAD: change(bodies[m.Body.UPLOAD])})
+
+
+def on_ticket(part, **changes):
+    def spoil(upload, bodies):
+        ticket = upload.ticket
+        changed = {part: replace(getattr(ticket, part), **changes)} if part else changes
+        return replace(upload, ticket=replace(ticket, **changed)), bodies
+
+    return spoil
 
 
 def damaged(packet, generator):

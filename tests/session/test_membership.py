@@ -1,0 +1,39 @@
+"""Nodes that leave or restart, at each step of a run."""
+
+import pytest
+
+from tests.session.network import Network, Server, set_policy
+
+STEPS = [
+    ("greet", None),
+    ("enrol", None),
+    *((step, 1) for step in ("train", "unblind-train", "evaluate")),
+    *((step, 2) for step in ("train", "unblind-evaluate")),
+    *((step, None) for step in ("close", "end")),
+]
+
+
+@pytest.mark.parametrize("step", STEPS, ids=str)
+@pytest.mark.parametrize("leaver", [0, 3], ids=["a blinder that trains", "a plain node"])
+def test_a_node_may_leave_at_any_step(step, leaver):
+    network = Network(4)
+    network.before[step] = network.nodes[leaver].stop
+    server = Server(network, evaluate="deferred", patience=20, timeout=60).succeeds(2)
+    # Once blinders were asked, another cohort for that round is out of the question.
+    assert list(server.failed) == ([1] if (step, leaver) == (("unblind-train", 1), 0) else [])
+
+
+@pytest.mark.parametrize("step", STEPS[1:], ids=str)
+@pytest.mark.parametrize("marked", [0, 1])
+def test_every_node_may_restart_at_once_at_any_step(step, marked):
+    def outage():
+        for node in network.nodes:
+            node.stop()
+        network.after(8, lambda: [node.start(new_id=True) for node in network.nodes])
+
+    network = Network(3 + marked)
+    set_policy(network.nodes[-1], marked_blinder=bool(marked))
+    network.before[step] = outage
+    server = Server(network, evaluate="deferred", patience=20, timeout=60).succeeds(2)
+    assert not server.failed
+    assert server.cohorts[2] == [0, 1, 2]
