@@ -20,8 +20,7 @@ from flower_ppfl.core.state.journal import load_journals
 from flower_ppfl.flower_records import PACKET_RECORD, find_packet, packet_record, to_arrays
 from flower_ppfl.flower_records import to_record as record_of
 from flower_ppfl.strategies import BlindedPaillierStrategy
-from tests.grid import MemoryGrid
-from tests.session import network
+from tests import network
 
 INITIAL = {"weight": np.linspace(-1, 1, 12).reshape(3, 4), "bias": np.array([0.5, -0.25])}
 BLINDER = {"ppfl-role": "blinder"}
@@ -131,12 +130,11 @@ def cohort(grid, server_round):
 
 
 def request_in(message):
-    envelope = wire.decode(m.Envelope, find_packet(message.content).head)
-    return wire.decode(m.Request, envelope.frame)
+    return network.request_in(find_packet(message.content))
 
 
 def step_of(message):
-    return network.step_of(request_in(message).order)
+    return network.step_of(find_packet(message.content))
 
 
 def reply_in(message):
@@ -153,32 +151,3 @@ def resigned(node, message, result, bodies):
     packet = m.Packet(wire.encode(identity_of(node).state(reply)), bodies)
     message.content[PACKET_RECORD] = packet_record(packet)
     return message
-
-
-class Eventful(MemoryGrid):
-    """Runs an event before the first message of a step, and others when their time has come."""
-
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.before, self.timers = {}, []
-
-    def crash(self):
-        raise KeyboardInterrupt
-
-    def after(self, seconds, event):
-        self.timers.append((self.skipped + seconds, event))
-
-    def _skip(self, seconds):
-        super()._skip(seconds)
-        for timer in [timer for timer in self.timers if timer[0] <= self.skipped]:
-            self.timers.remove(timer)
-            timer[1]()
-
-    def push_messages(self, messages):
-        self.before.pop(step_of(messages[0]), lambda: None)()
-        return super().push_messages(messages)
-
-
-def stop(*nodes):
-    for node in nodes:
-        node.online = False

@@ -5,16 +5,15 @@ from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
-from tests.grid import MemoryGrid, parsed, serialised
+from tests.grid import MemoryGrid
 
 
 class StatefulGrid(MemoryGrid):
     """Its nodes keep their `Context.state` between messages."""
 
-    def handle(self, node, message):
+    def context_of(self, node):
         state = vars(node).setdefault("state", RecordDict())
-        context = Context(self.run_id, node.id, node.config, state, self.run_config)
-        return parsed(serialised(node.app(parsed(serialised(message)), context)))
+        return Context(self.run_id, node.id, node.config, state, self.run_config)
 
 
 class Scaffold(FedAvg):

@@ -197,9 +197,8 @@ class _Saboteur(MemoryGrid):
 
     step, who = ("train", 1), -1
 
-    def deliver(self, node, message):
-        reply = self.handle(node, message)
-        if node is self.nodes[self.who] and step_of(message) == self.step:
+    def replies(self, node, request, reply):
+        if node is self.nodes[self.who] and step_of(request) == self.step:
             reply = resigned(node, reply, *self.spoil(reply_in(reply).result, bodies_in(reply)))
         return [(0, reply)]
 

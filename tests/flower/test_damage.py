@@ -10,7 +10,8 @@ from flower_ppfl.core.state.array_file import read_arrays
 from flower_ppfl.core.state.checkpoint import read_manifest
 from flower_ppfl.errors import StorageError, TrainingError
 from flower_ppfl.flower_records import to_arrays
-from tests.apps import Eventful, Toy, assert_same, folder_of, no_evaluation, step_of, train
+from tests.apps import Toy, assert_same, folder_of, no_evaluation, step_of, train
+from tests.grid import MemoryGrid
 
 pytestmark = pytest.mark.no_shortcuts
 
@@ -30,7 +31,7 @@ def flip_a_value(folder, pattern):
 
 def test_a_damaged_starting_model_is_replaced_by_the_servers(caplog):
     toy, damaged = Toy(), []
-    with Eventful(toy.app) as grid:
+    with MemoryGrid(toy.app) as grid:
         folder = folder_of(grid.nodes[1])
         grid.before["train", 2] = lambda: damaged.append(flip_a_value(folder, "keys/*/start.*"))
         result = train(grid, no_evaluation())
@@ -41,12 +42,11 @@ def test_a_damaged_starting_model_is_replaced_by_the_servers(caplog):
 
 @pytest.mark.parametrize("nodes", [3, 4])
 def test_a_damaged_update_is_not_sent_again(nodes, caplog):
-    class Damaging(Eventful):
-        def deliver(self, node, message):
-            replies = super().deliver(node, message)
-            if step_of(message) == ("train", 1) and node is self.nodes[-1] and not damaged:
+    class Damaging(MemoryGrid):
+        def replies(self, node, request, reply):
+            if step_of(request) == ("train", 1) and node is self.nodes[-1] and not damaged:
                 damaged.append(flip_a_value(folder_of(node), "sessions/*/train.arrays"))
-            return replies
+            return [(0, reply)]
 
     # These weights are beyond the first attempt's lanes, so every node must send again.
     toy, damaged = Toy(weight=lambda partition: 1e9), []
@@ -76,7 +76,7 @@ READERS = {
 
 
 def test_no_flipped_bit_is_read_as_other_content():
-    with Eventful(Toy().app) as grid:
+    with MemoryGrid(Toy().app) as grid:
         train(grid, no_evaluation(), rounds=1, reveal="never")
     for pattern, read in READERS.items():
         [path] = storage.home().glob(pattern)

@@ -7,7 +7,6 @@ import errno
 import os
 import random
 import shutil
-from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -16,15 +15,13 @@ from flwr.serverapp.strategy import FedAvg
 from flower_ppfl import load_model
 from flower_ppfl.clients import BlindedPaillierMod
 from flower_ppfl.core import storage
-from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.state.node import KEY_FILE
 from flower_ppfl.core.state.table import open_table
 from flower_ppfl.errors import StorageError, TrainingError
-from flower_ppfl.flower_records import PACKET_RECORD, find_packet, packet_record
+from flower_ppfl.flower_records import PACKET_RECORD, packet_record
 from tests.apps import (
     BLINDER,
     INITIAL,
-    Eventful,
     Toy,
     assert_same,
     bodies_in,
@@ -35,13 +32,13 @@ from tests.apps import (
     no_evaluation,
     nudge,
     reply_in,
-    request_in,
     resigned,
     step_of,
     train,
 )
+from tests.faults import Faults
 from tests.grid import MemoryGrid, parsed, serialised
-from tests.session.nodes import damaged, flip_a_bit
+from tests.session.nodes import flip_a_bit
 
 
 def test_data_that_fails_from_round_3_stops_the_run_and_it_resumes(caplog):
@@ -98,7 +95,7 @@ def put_a_file_where_the_folder_is(node):
 )
 def test_a_node_with_a_bad_config_or_folder_is_left_out_for_that(begin, words, when, caplog):
     toy = Toy()
-    with Eventful(toy.app, 4) as grid:
+    with MemoryGrid(toy.app, 4) as grid:
         grid.before[when] = lambda: begin(grid.nodes[0])
         result = train(grid, no_evaluation())
     assert_same(result.arrays, toy.mean(2, [1, 2, 3]))
@@ -139,59 +136,26 @@ def test_a_pod_for_each_message_stops_the_run_with_the_remedy():
     assert toy.calls == []
 
 
-FAULTS = [
-    *(f"{what} {way}" for what in ("lose", "damage") for way in ("request", "reply")),
-    *("late", "very late", "double", "replay", "restart", "reconnect", "lose secrets", "lose all"),
-]
-
-
-class Unreliable(Eventful):
+class Unreliable(Faults, MemoryGrid):
     def __init__(self, app, configs, generator):
-        super().__init__(app, configs)
-        self.generator, self.rate = generator, generator.choice([0.02, 0.05, 0.1, 0.25])
-        self.delivered, self.partitions, self.answered = defaultdict(list), {}, defaultdict(set)
+        rate = generator.choice([0.02, 0.05, 0.1, 0.25])
+        super().__init__(app, configs, generator=generator, rate=rate)
+        self.partitions = {}
 
     def handle(self, node, message):
-        """Note, from the nodes' side, each question that was answered."""
         self.partitions[identity_of(node).public.hex()] = node.config["partition-id"]
-        reply = super().handle(node, message)
-        if isinstance(result := reply_in(reply).result, m.Unblinded):
-            for asked, answer in zip(
-                request_in(message).order.questions, result.answers, strict=True
-            ):
-                if isinstance(answer, m.Answer):
-                    self.answered[asked.attempt.round, asked.attempt.phase].add(asked)
-        return reply
+        return super().handle(node, message)
 
-    def damaged(self, message):
-        message = parsed(serialised(message))
-        packet = damaged(find_packet(message.content), self.generator)
+    def with_packet(self, message, packet):
+        message = parsed(serialised(message))  # Flower reuses a message's config record.
         message.content[PACKET_RECORD] = packet_record(packet)
         return message
 
-    def deliver(self, node, message):
-        generator, earlier = self.generator, self.delivered[node.config["partition-id"]]
-        earlier.append(parsed(serialised(message)))  # Flower reuses a message's config record.
-        fault = generator.choice(FAULTS) if generator.random() < self.rate else "none"
-        if fault == "lose request":
-            return []
-        if fault == "damage request":
-            message = self.damaged(message)
-        if fault == "replay":
-            self.handle(node, generator.choice(earlier))
-        if fault in ("lose secrets", "lose all"):
-            shutil.rmtree(folder_of(node) / ("sessions" if fault == "lose secrets" else ""), True)
-        replies = [self.handle(node, message) for _ in range(1 + (fault == "double"))]
-        if fault in ("restart", "reconnect"):
-            node.online = False
-            back = node.restart if fault == "restart" else lambda: setattr(node, "online", True)
-            self.after(generator.uniform(0, 30), back)
-        if fault in ("lose reply", "restart", "reconnect"):
-            return []
-        if fault == "damage reply":
-            replies = [self.damaged(replies[0])]
-        delay = {"late": 30, "very late": 200}.get(fault, 0) * generator.random()
-        return [(delay, reply) for reply in replies]
+    def lose_secrets(self, node):
+        shutil.rmtree(folder_of(node) / "sessions", ignore_errors=True)
+
+    def lose_folder(self, node):
+        shutil.rmtree(folder_of(node), ignore_errors=True)
 
 
 def holds_the_key(node):

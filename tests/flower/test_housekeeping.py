@@ -11,8 +11,9 @@ from flower_ppfl.cli import main
 from flower_ppfl.core import storage
 from flower_ppfl.core.state.journal import Journal, JournalFile, RoundEntry, load_journals
 from flower_ppfl.errors import StorageError
-from tests.apps import Eventful, Toy, assert_same, folder_of, journal, no_evaluation, train
+from tests.apps import Toy, assert_same, folder_of, journal, no_evaluation, train
 from tests.grid import MemoryGrid
+from tests.network import crash
 
 pytestmark = pytest.mark.no_shortcuts
 
@@ -24,8 +25,8 @@ def finish(**options):
 
 
 def leave_unfinished():
-    with Eventful(Toy().app) as grid, pytest.raises(KeyboardInterrupt):
-        grid.before["train", 2] = grid.crash
+    with MemoryGrid(Toy().app) as grid, pytest.raises(KeyboardInterrupt):
+        grid.before["train", 2] = crash
         train(grid, no_evaluation())
     return journal().training_id
 
@@ -67,7 +68,7 @@ def test_prune_on_a_node_goes_by_what_that_node_saw(ppfl_home):
 
 def test_prune_spares_a_finished_training_that_is_being_resumed(ppfl_home):
     training, toy = finish(reveal="never"), Toy()
-    with Eventful(toy.app) as grid:
+    with MemoryGrid(toy.app) as grid:
         statuses = []
         prune = ["prune", "--keep", "0", "--yes"]
         for step in ("greet", None), ("train", 2):
@@ -115,7 +116,7 @@ def test_a_late_round_writes_what_an_early_one_does_and_leaves_no_more_files(ppf
         checkpoints.append(sum(map(len, contents(ppfl_home / "server" / "trainings").values())))
 
     journals, files, checkpoints = [], [], []
-    with Eventful(Toy().app) as grid:
+    with MemoryGrid(Toy().app) as grid:
         grid.before = {("train", number): note for number in (4, 5, 11, 12)}
         train(grid, no_evaluation(), rounds=12)
     assert journals[3].startswith(journals[2])

@@ -15,7 +15,6 @@ from flower_ppfl.flower_records import to_record
 from tests.apps import (
     BLINDER,
     INITIAL,
-    Eventful,
     Toy,
     assert_same,
     cohort,
@@ -27,7 +26,7 @@ from tests.apps import (
     step_of,
     train,
 )
-from tests.grid import MemoryGrid, Node
+from tests.grid import MemoryGrid
 
 SECRET = "patient 4711"
 
@@ -91,15 +90,14 @@ def test_the_log_does_not_promise_secrecy_in_a_cohort_of_two(caplog):
 @pytest.mark.parametrize("how", ["pins itself", "joins marked"])
 def test_no_node_becomes_everyones_only_blinder_by_saying_so(how):
     toy = Toy()
-    with Eventful(toy.app, 5) as grid:
-        claimant = (
-            grid.nodes[4] if how == "pins itself" else Node(toy.app, {"partition-id": 5} | BLINDER)
-        )
+    with MemoryGrid(toy.app, 5) as grid:
+        claimant = grid.nodes[4] if how == "pins itself" else grid.add_node(toy.app, BLINDER)
         identity = identity_of(claimant).public.hex()
         if how == "pins itself":
             claimant.config["ppfl-blinders"] = identity
         else:
-            grid.before["unblind-train", 1] = lambda: grid.nodes.append(claimant)
+            claimant.stop()
+            grid.before["unblind-train", 1] = claimant.start
         result = train(grid, no_evaluation())
     blinders = journal().rounds[2].blinders
     assert identity in blinders
@@ -183,7 +181,7 @@ def test_an_error_from_outside_the_mod_is_not_repeated(caplog):
         raise ValueError(SECRET)
         yield
 
-    with Eventful(Toy().app, 5) as grid:
+    with MemoryGrid(Toy().app, 5) as grid:
         grid.nodes[3].app = broken
         grid.before["train", 2] = lambda: setattr(grid.nodes[4], "app", broken)
         train(grid)

@@ -19,7 +19,7 @@ from flower_ppfl.clients import BlindedPaillierMod
 from flower_ppfl.errors import ConfigError, EncryptedModelError, HiddenValueError
 from flower_ppfl.flower_records import to_arrays, to_record
 from flower_ppfl.strategies import BlindedPaillierStrategy
-from tests.apps import INITIAL, Eventful, Toy, assert_same, journal, nudge, step_of, train
+from tests.apps import INITIAL, Toy, assert_same, journal, nudge, step_of, train
 from tests.flower.plain import (
     QUICK,
     App,
@@ -29,6 +29,7 @@ from tests.flower.plain import (
     warnings_in,
 )
 from tests.grid import MemoryGrid
+from tests.network import crash
 
 
 class Loop(FedAvg):
@@ -183,9 +184,8 @@ def test_a_loop_that_pulls_its_replies_is_told_to_give_a_timeout():
 
 def test_a_loops_own_timeout_holds():
     class Late(MemoryGrid):
-        def deliver(self, node, message):
-            late = node is self.nodes[3] and step_of(message) == ("train", 1)
-            return [(100 * late, self.handle(node, message))]
+        def replies(self, node, request, reply):
+            return [(100 * (node is self.nodes[3] and step_of(request) == ("train", 1)), reply)]
 
     App((1, 2, 3, 4), grid=Late).ours(Loop(), 1)
     assert len(journal().rounds[1].cohort) == 3
@@ -193,10 +193,10 @@ def test_a_loops_own_timeout_holds():
 
 @pytest.mark.parametrize("reveal", ["final", "every-round"])
 def test_a_loop_is_resumed(reveal):
-    class Crashing(Eventful):
+    class Crashing(MemoryGrid):
         def __init__(self, *args):
             super().__init__(*args)
-            self.before["unblind-train", 3] = self.crash
+            self.before["unblind-train", 3] = crash
 
     with pytest.raises(KeyboardInterrupt):
         App(grid=Crashing).ours(Loop(), 4, reveal=reveal)

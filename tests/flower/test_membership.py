@@ -10,7 +10,6 @@ from flower_ppfl.errors import TrainingError
 from tests.apps import (
     BLINDER,
     INITIAL,
-    Eventful,
     Toy,
     assert_same,
     cohort,
@@ -20,10 +19,10 @@ from tests.apps import (
     no_evaluation,
     request_in,
     step_of,
-    stop,
     train,
 )
 from tests.grid import MemoryGrid
+from tests.network import stop
 
 
 def failed_rounds():
@@ -35,7 +34,7 @@ def test_a_simulations_two_nodes_are_refused_at_once_with_the_remedy():
         grid.state = InMemoryLinkState.__new__(InMemoryLinkState)  # As a simulation's Grid has.
         with pytest.raises(TrainingError, match=r"(?s)num-supernodes=3"):
             train(grid, patience=120)
-        assert grid.skipped < 5
+        assert grid.elapsed < 5
         toy = Toy()
         for node in grid.nodes:
             node.app = toy.app
@@ -46,12 +45,12 @@ def test_a_simulations_two_nodes_are_refused_at_once_with_the_remedy():
 def test_a_deployment_waits_for_nodes_but_not_for_ever(nodes):
     with MemoryGrid(Toy().app, nodes) as grid, pytest.raises(TrainingError, match="Add nodes"):
         train(grid, patience=120)
-    assert 110 < grid.skipped < 130
+    assert 110 < grid.elapsed < 130
 
 
 def test_nodes_that_connect_while_the_server_waits_are_taken():
     toy = Toy()
-    with Eventful(toy.app) as grid:
+    with MemoryGrid(toy.app) as grid:
         stop(*grid.nodes)
         for seconds, node in zip((1, 5, 15), grid.nodes, strict=True):
             grid.after(seconds, node.restart)
@@ -61,10 +60,10 @@ def test_nodes_that_connect_while_the_server_waits_are_taken():
 def test_nodes_with_only_a_partition_and_their_number_are_a_deployment():
     """One is late and one loses its folder. A simulation has neither, and would stop."""
     toy, queued = Toy(), []
-    with Eventful(toy.app, [{"num-partitions": 4}] * 4) as grid:
+    with MemoryGrid(toy.app, [{"num-partitions": 4}] * 4) as grid:
         stop(*grid.nodes[2:])
         grid.after(3, lambda: [node.restart() for node in grid.nodes[2:]])
-        grid.before["train", 2] = lambda: queued.extend(grid.unanswered)
+        grid.before["train", 2] = lambda: queued.extend(grid.arrived)
         grid.before["unblind-train", 2] = lambda: shutil.rmtree(folder_of(grid.nodes[3]))
         result = train(grid, rounds=4)
     assert_same(result.arrays, toy.mean(4, [0, 1, 2, 3]))
@@ -88,7 +87,7 @@ STEPS = [("enrol", None), ("unblind-train", 1), ("end", None)]
 @pytest.mark.parametrize("leaver", [0, 3], ids=["a blinder that trains", "a plain node"])
 def test_a_node_may_leave_at_any_step(step, leaver):
     toy = Toy()
-    with Eventful(toy.app, 4) as grid:
+    with MemoryGrid(toy.app, 4) as grid:
         grid.before[step] = lambda: stop(grid.nodes[leaver])
         result = train(grid)
     assert not grid.before
@@ -99,15 +98,15 @@ def test_a_node_may_leave_at_any_step(step, leaver):
 
 def test_a_silent_node_costs_the_timeout_and_nothing_else():
     class Silent(MemoryGrid):
-        def deliver(self, node, message):
-            quiet = node is self.nodes[3] and step_of(message) == ("train", 1)
-            return [(10**5 if quiet else 0, self.handle(node, message))]
+        def replies(self, node, request, reply):
+            quiet = node is self.nodes[3] and step_of(request) == ("train", 1)
+            return [(10**5 if quiet else 0, reply)]
 
     toy = Toy()
     with Silent(toy.app, 4) as grid:
         result = train(grid, no_evaluation())
     assert (cohort(grid, 1), cohort(grid, 2)) == ([0, 1, 2], [0, 1, 2, 3])
-    assert 55 < grid.skipped < 70
+    assert 55 < grid.elapsed < 70
     assert_same(toy.calls[-1].received, toy.mean(1, [0, 1, 2]))
     assert_same(result.arrays, toy.mean(2))
 
@@ -128,7 +127,7 @@ def test_too_few_uploads_are_never_unblinded_and_the_model_stays():
 
 def test_a_late_joiner_gets_the_key_after_its_maker_has_left():
     toy = Toy()
-    with Eventful(toy.app, 5) as grid:
+    with MemoryGrid(toy.app, 5) as grid:
         stop(grid.nodes[4])
         grid.before["train", 2] = lambda: stop(*grid.nodes[:2]) or grid.nodes[4].restart()
         result = train(grid, no_evaluation(), rounds=3)
@@ -147,7 +146,7 @@ def test_every_node_may_restart_at_once_at_any_step(step, marked):
             grid.after(8, node.restart)
 
     toy = Toy()
-    with Eventful(toy.app, [{}] * 3 + [BLINDER] * marked) as grid:
+    with MemoryGrid(toy.app, [{}] * 3 + [BLINDER] * marked) as grid:
         grid.before[step] = outage
         result = train(grid)
     assert not grid.before
@@ -156,7 +155,7 @@ def test_every_node_may_restart_at_once_at_any_step(step, marked):
 
 
 def test_a_marked_blinder_that_stays_away_is_not_replaced():
-    with Eventful(Toy().app, [{}] * 4 + [BLINDER]) as grid:
+    with MemoryGrid(Toy().app, [{}] * 4 + [BLINDER]) as grid:
         grid.before["train", 2] = lambda: stop(grid.nodes[4])
         with pytest.raises(TrainingError, match=r"blinder.* is gone"):
             train(grid)
@@ -166,7 +165,7 @@ def test_a_marked_blinder_that_stays_away_is_not_replaced():
 @pytest.mark.parametrize("marked", [0, 1])
 def test_a_blinder_that_loses_its_records_has_lost_its_secrets_too(marked):
     toy = Toy()
-    with Eventful(toy.app, [BLINDER] * marked + [{}] * 3) as grid:
+    with MemoryGrid(toy.app, [BLINDER] * marked + [{}] * 3) as grid:
         grid.before["unblind-train", 1] = lambda: shutil.rmtree(
             folder_of(grid.nodes[0]) / "sessions"
         )
@@ -190,7 +189,7 @@ def test_a_node_that_loses_files_catches_up(lost):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     toy = Toy()
-    with Eventful(toy.app, 4) as grid:
+    with MemoryGrid(toy.app, 4) as grid:
         grid.before["train", 2] = wipe
         result = train(grid, rounds=3)
     assert failed_rounds() == []

@@ -194,7 +194,7 @@ def test_a_value_that_is_not_finite_drops_that_node_alone(value, reveal, caplog)
 def test_a_node_that_missed_many_rounds_gets_the_newest_model(reveal):
     class Absence(FedAvg):
         def configure_train(self, server_round, *args):
-            grid.nodes[3].online = server_round in (1, 7)
+            grid.nodes[3].up = server_round in (1, 7)
             return super().configure_train(server_round, *args)
 
     toy = Toy()

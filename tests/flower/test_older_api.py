@@ -24,8 +24,9 @@ from flower_ppfl.clients import BlindedPaillierMod
 from flower_ppfl.errors import ConfigError, EncryptedModelError
 from flower_ppfl.flower_records import to_arrays
 from flower_ppfl.strategies import BlindedPaillierServerApp, BlindedPaillierWorkflow
-from tests.apps import BLINDER, Eventful, assert_same, journal
+from tests.apps import BLINDER, assert_same, journal
 from tests.grid import MemoryGrid
+from tests.network import crash
 
 INITIAL = [np.arange(6.0).reshape(2, 3), np.array([0.5])]
 OWN_MODEL = np.array([1234.5678, -8765.4321])
@@ -243,8 +244,8 @@ def test_a_plain_server_gets_nothing():
 
 
 def test_a_crashed_run_is_resumed():
-    with Eventful(client_app()) as grid, pytest.raises(KeyboardInterrupt):
-        grid.before["unblind-train", 2] = grid.crash
+    with MemoryGrid(client_app()) as grid, pytest.raises(KeyboardInterrupt):
+        grid.before["unblind-train", 2] = crash
         serve(grid, strategy(), blinded(resume=True))
     with MemoryGrid(client_app()) as grid:
         ours = serve(grid, strategy(), blinded(resume=True))
@@ -253,7 +254,7 @@ def test_a_crashed_run_is_resumed():
 
 
 def test_a_node_that_restarts_is_sampled_again():
-    with Eventful(client_app()) as grid:
+    with MemoryGrid(client_app()) as grid:
         grid.before["train", 2] = grid.nodes[2].restart
         ours = serve(grid, strategy(), blinded())
     assert len(journal().rounds[3].cohort) == 3

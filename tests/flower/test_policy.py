@@ -143,8 +143,7 @@ def test_an_invented_blinder_gets_no_upload(tmp_path):
 class _DeafToPins(MemoryGrid):
     """The server acts as if no node had demanded anything in its greeting."""
 
-    def deliver(self, node, message):
-        reply = self.handle(node, message)
+    def replies(self, node, request, reply):
         if isinstance(hello := reply_in(reply).result, m.Hello):
             reply = resigned(node, reply, replace(hello, pinned_blinders=(), one_config=False), {})
         return [(0, reply)]

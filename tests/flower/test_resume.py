@@ -9,10 +9,10 @@ from flower_ppfl import load_model
 from flower_ppfl.core import storage
 from flower_ppfl.errors import ConfigError, StorageError, TrainingError
 from flower_ppfl.flower_records import to_arrays, to_record
+from tests import network
 from tests.apps import (
     CIPHERS,
     INITIAL,
-    Eventful,
     Toy,
     assert_same,
     folder_of,
@@ -24,8 +24,8 @@ from tests.grid import MemoryGrid
 
 
 def crash(toy, step=("unblind-train", 2), **options):
-    with Eventful(toy.app) as grid, pytest.raises(KeyboardInterrupt):
-        grid.before[step] = grid.crash
+    with MemoryGrid(toy.app) as grid, pytest.raises(KeyboardInterrupt):
+        grid.before[step] = network.crash
         train(grid, rounds=3, **options)
     return grid
 
@@ -165,7 +165,7 @@ def test_two_runs_cannot_work_on_one_training():
         with pytest.raises(StorageError, match="Another run"):
             train(grid, resume=True)
 
-    with Eventful(Toy().app) as grid:
+    with MemoryGrid(Toy().app) as grid:
         grid.before["train", 2] = second_run
         assert_same(train(grid).arrays, uninterrupted(2))
     assert not grid.before

@@ -118,13 +118,13 @@ def test_a_merged_group_stays_merged_after_a_resume():
 
 def test_a_round_may_take_longer_than_flowers_twelve_hours():
     class Slow(MemoryGrid):
-        def deliver(self, node, message):
-            seconds = 14 * 3600 * (step_of(message) == ("train", 1))
-            assert seconds < message.metadata.ttl
-            return [(seconds, self.handle(node, message))]
+        def replies(self, node, request, reply):
+            seconds = 14 * 3600 * (step_of(request) == ("train", 1))
+            assert seconds < request.metadata.ttl
+            return [(seconds, reply)]
 
-        def _skip(self, seconds):
-            super()._skip(600 * seconds)
+        def sleep(self, seconds):
+            super().sleep(600 * seconds)
 
     with Slow((toy := Toy()).app) as grid:
         result = train(grid, FedAvg(fraction_evaluate=0), rounds=1, start={"timeout": 24 * 3600})

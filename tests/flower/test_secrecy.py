@@ -31,7 +31,6 @@ from tests.apps import (
     BLINDER,
     CIPHERS,
     INITIAL,
-    Eventful,
     Toy,
     assert_same,
     bodies_in,
@@ -46,6 +45,7 @@ from tests.apps import (
     train,
 )
 from tests.grid import MemoryGrid
+from tests.network import crash
 
 pytestmark = pytest.mark.no_shortcuts
 
@@ -255,8 +255,8 @@ def test_folders_that_are_copied_after_a_run_open_no_recorded_upload(cipher, end
 
 
 def test_any_message_erases_the_secrets_of_a_session_that_never_ended():
-    with Eventful(Toy().app) as grid:
-        grid.before["unblind-train", 1] = grid.before["end", None] = grid.crash
+    with MemoryGrid(Toy().app) as grid:
+        grid.before["unblind-train", 1] = grid.before["end", None] = crash
         with pytest.raises(KeyboardInterrupt):
             train(grid)
         sessions = [next(folder_of(node).glob("sessions/*")) for node in grid.nodes[:2]]
@@ -269,7 +269,7 @@ def test_any_message_erases_the_secrets_of_a_session_that_never_ended():
 
 def test_a_kept_update_is_erased_once_its_round_is_evaluated():
     kept = []
-    with Eventful(Toy().app) as grid:
+    with MemoryGrid(Toy().app) as grid:
         folder = folder_of(grid.nodes[0])
         for step in ("unblind-train", "unblind-evaluate"):
             grid.before[step, 1] = lambda: kept.append(bool([*folder.rglob("train.arrays")]))

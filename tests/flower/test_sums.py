@@ -120,7 +120,7 @@ def test_one_odd_node_means_that_nothing_is_unblinded(odd):
 
 def test_an_absent_node_means_that_nothing_is_unblinded():
     with MemoryGrid(querying(), 4) as grid, pytest.raises(TrainingError, match="only 3 of 4"):
-        grid.nodes[3].online = False
+        grid.nodes[3].stop()
         ask(grid)
     assert not unblinded(grid)
 
@@ -152,7 +152,7 @@ def test_a_pinned_blinder_is_needed():
     with MemoryGrid(querying(), [{}, {}, {}, BLINDER]) as grid:
         grid.nodes[0].config["ppfl-blinders"] = identity_of(grid.nodes[3]).public.hex()
         assert ask(grid)["stats"]["rows"] == 3_000_012
-        grid.nodes[3].online = False
+        grid.nodes[3].stop()
         grid.sent.clear()
         with pytest.raises(TrainingError, match="blinder"):
             ask(grid, grid.nodes[:3])

@@ -20,7 +20,7 @@ from flower_ppfl.flower_records import to_record
 from tests.apps import BLINDER, INITIAL, Toy, assert_same, folder_of, reply_in, request_in
 from tests.flower.cheat import Cheat
 from tests.flower.test_policy import pin_roster
-from tests.grid import MemoryGrid, Node, parsed, serialised
+from tests.grid import MemoryGrid
 
 pytestmark = pytest.mark.no_shortcuts
 
@@ -40,9 +40,11 @@ class Federation(MemoryGrid):
                 forget(path, "answered/%")
             for path in folder_of(node).glob("keys/*/key.sqlite"):
                 forget(path, "closed"), forget(path, "evaluated/%")
+        return super().handle(node, message)
+
+    def context_of(self, node):
         run_id, config = self.other_runs.get(node.id, (self.run_id, self.run_config))
-        context = Context(run_id, node.id, node.config, RecordDict(), config)
-        return parsed(serialised(node.app(parsed(serialised(message)), context)))
+        return Context(run_id, node.id, node.config, RecordDict(), config)
 
     def results(self, kind):
         return [r.result for r in map(reply_in, self.received) if isinstance(r.result, kind)]
@@ -194,7 +196,7 @@ def put_one_node_in_another_run(cheat, way):
 
 def invent_a_node(cheat, way):
     grid = cheat.grid
-    grid.nodes.append(Node(grid.toy.app, {"partition-id": 9}))
+    grid.add_node(grid.toy.app)
     way(cheat)
     cards = (cheat.peer(-1).hello.card,)
     for peer, order in [

@@ -19,7 +19,6 @@ from flower_ppfl.errors import ConfigError, EncryptedModelError, StorageError, T
 from flower_ppfl.flower_records import to_arrays, to_record
 from flower_ppfl.strategies import plain_data
 from tests.apps import (
-    Eventful,
     Toy,
     assert_same,
     folder_of,
@@ -27,12 +26,12 @@ from tests.apps import (
     no_evaluation,
     request_in,
     step_of,
-    stop,
     train,
 )
 from tests.flower.cheat import Cheat
 from tests.flower.plain import App, assert_same_model
 from tests.grid import MemoryGrid
+from tests.network import crash
 
 START = {"w": np.zeros(2)}
 ROUNDS, BEST = 4, ("loss", "min")
@@ -171,9 +170,9 @@ def test_a_run_that_is_killed_anywhere_ends_as_one_that_never_stopped(
 
 @pytest.mark.parametrize("kind", [older.FedAdam, older.FedAvgM])
 def test_an_optimiser_of_the_older_api_resumes(kind):
-    class Stopping(Eventful):
+    class Stopping(MemoryGrid):
         def __enter__(self):
-            self.before["train", 3] = self.crash
+            self.before["train", 3] = crash
             return super().__enter__()
 
     def strategy():
@@ -274,9 +273,9 @@ def test_an_older_model_that_was_kept_at_the_end_is_not_trained_on():
 @pytest.mark.parametrize("reveal", ["never", "final", "every-round"])
 def test_a_node_that_left_early_has_no_final_model_until_it_is_handed_over(reveal, caplog, capsys):
     toy = Toy()
-    with Eventful(toy.app, 4) as grid:
+    with MemoryGrid(toy.app, 4) as grid:
         late = grid.nodes[3]
-        grid.before["train", 3] = lambda: stop(late)
+        grid.before["train", 3] = late.stop
         train(grid, no_evaluation(), rounds=3, reveal=reveal)
         training, folder = journal().training_id, folder_of(late)
         assert "lack the final model: partition-3." in caplog.text
@@ -287,7 +286,7 @@ def test_a_node_that_left_early_has_no_final_model_until_it_is_handed_over(revea
             assert_same(load_model(folder / "keys" / training / "model.npz"), toy.mean(1))
 
         late.restart()
-        grid.nodes.append(type(late)(toy.app, {"partition-id": 9}))
+        grid.add_node(toy.app, {"partition-id": 9})
         grid.sent.clear(), toy.calls.clear(), caplog.clear()
         result = train(grid, no_evaluation(), rounds=3, reveal=reveal, resume=training)
     assert not toy.calls
@@ -304,10 +303,10 @@ def test_a_node_that_left_early_has_no_final_model_until_it_is_handed_over(revea
 
 @pytest.mark.parametrize("reveal", ["never", "every-round"])
 def test_a_model_is_final_until_the_node_works_on_a_newer_one(reveal):
-    with Eventful(Toy().app) as grid:
+    with MemoryGrid(Toy().app) as grid:
         train(grid, no_evaluation(), rounds=1, reveal=reveal)
         grid.before["unblind-train", 2] = load_model
-        grid.before["unblind-train", 3] = grid.crash
+        grid.before["unblind-train", 3] = crash
         with pytest.raises(KeyboardInterrupt):
             train(grid, no_evaluation(), rounds=3, reveal=reveal, resume=journal().training_id)
     with pytest.raises(StorageError, match="is not final"):
@@ -316,9 +315,9 @@ def test_a_model_is_final_until_the_node_works_on_a_newer_one(reveal):
 
 def test_every_node_of_an_earlier_run_gets_the_last_model():
     toy = Toy()
-    with Eventful(toy.app, 6) as grid:
+    with MemoryGrid(toy.app, 6) as grid:
         sampled = FedAvg(fraction_train=0.5, fraction_evaluate=0)
-        grid.before["end", None] = grid.crash
+        grid.before["end", None] = crash
         with pytest.raises(KeyboardInterrupt):
             train(grid, sampled, rounds=5, reveal="never")
         train(grid, sampled, rounds=5, reveal="never", resume=True)
@@ -341,8 +340,8 @@ def test_the_command_lists_each_training_with_its_evaluation(capsys):
 
 def test_a_spent_budget_says_which_num_rounds_finishes(caplog):
     noise = UpdateNoise(epsilon=8, delta=1e-5, clip_norm=1.0, rounds=3)
-    with Eventful(Toy(mods=[BlindedPaillierMod(noise=noise)]).app) as grid:
-        grid.before["unblind-train", 2] = grid.crash
+    with MemoryGrid(Toy(mods=[BlindedPaillierMod(noise=noise)]).app) as grid:
+        grid.before["unblind-train", 2] = crash
         with pytest.raises(KeyboardInterrupt):
             train(grid, no_evaluation(), rounds=3)
         caplog.clear()

@@ -1,146 +1,53 @@
-"""A `Transport` with a clock of its own, and a plain loop that plays a `Session` on it."""
+"""The simulated network as a `Transport`, and a plain loop that plays a `Session` on it."""
 
-import heapq
-import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.protocol import wire
 from flower_ppfl.core.protocol.server.context import Server as ServerContext
 from flower_ppfl.core.protocol.server.context import SessionSettings
 from flower_ppfl.core.protocol.server.phases import Job, Sampling, Task
 from flower_ppfl.core.protocol.server.session import Session
 from flower_ppfl.core.protocol.server.standing import Failure, Fault, State
 from flower_ppfl.core.protocol.server.training import MemoryStore, Training
+from tests.network import SimulatedNetwork, step_of
 from tests.session.nodes import INITIAL, KEYS, Node
 
-LATENCY = 1
-_LONGEST_RUN = 10**7
 
+class Network(SimulatedNetwork):
+    """Its messages are the protocol's packets, and its nodes need neither Flower nor files."""
 
-def order_in(packet):
-    return wire.decode(m.Request, wire.decode(m.Envelope, packet.head).frame).order
-
-
-def step_of(order):
-    """Name an order as ("train", 2), ("unblind-evaluate", 1) or ("enrol", None)."""
-    if isinstance(order, m.Work):
-        return order.attempt.phase.value, order.attempt.round
-    if isinstance(order, m.Unblind) and order.questions:
-        return f"unblind-{order.questions[0].attempt.phase}", order.questions[0].attempt.round
-    return type(order).__name__.lower(), None
-
-
-class Network:
-    """Like a SuperNode, each node takes its messages one after the other."""
-
-    simulated = False
+    simulated, latency = False, 1
 
     def __init__(self, size):
+        super().__init__(1.8e9)
         KEYS.taken = 0
-        self.time = self._began = 1.8e9
-        self._counter, self._events, self._arrived = itertools.count(1000), [], {}
         self.nodes = [Node(number, self) for number in range(size)]
         self.names, self.calls, self.trips = {}, [], []
-        self.before = {}
-        """What to do before the first message of a step."""
 
-    @property
-    def elapsed(self):
-        return self.time - self._began
+    def handle(self, node, message):
+        return node.handle(message)
 
-    def new_id(self):
-        return next(self._counter)
-
-    def after(self, seconds, event):
-        heapq.heappush(self._events, (self.time + seconds, self.new_id(), event))
-
-    # For faults on the way.
-
-    def requests(self, node, packet):
-        """Return what reaches the node."""
-        return [packet]
-
-    def replies(self, node, request, reply):
-        """Return what reaches the server, each with its delay."""
-        return [(0, reply)]
-
-    # The transport.
-
-    def node_ids(self):
-        return [node.id for node in self.nodes if node.up or self.time < node.noticed_at]
-
-    def now(self):
-        return self.time
-
-    def sleep(self, seconds):
-        end = self.time + seconds
-        while self._advance(end):
-            pass
+    def unavailable(self, message):
+        return Failure(Fault.OFFLINE)
 
     def send(self, packets):
-        step = step_of(order_in(next(iter(packets.values()))[0]))
-        self.before.pop(step, lambda: None)()
-        nodes, pending = {node.id: node for node in self.nodes}, {}
-        self.trips.append((step, [nodes[n] for n in packets if n in nodes]))
-        for node_id, (packet, _) in packets.items():
-            pending[message := str(self.new_id())] = node_id
-            if node := nodes.get(node_id):
-                for request in self.requests(node, packet):
-                    self.after(LATENCY, partial(self._begin, node, node_id, message, request))
-            else:
-                self._arrived[message] = Failure(Fault.OFFLINE)
-        return pending
+        messages = [(node_id, packet) for node_id, (packet, _) in packets.items()]
+        ids, nodes = self.post(messages), {node.id: node for node in self.nodes}
+        self.trips.append((step_of(messages[0][1]), [nodes[n] for n in packets if n in nodes]))
+        return dict(zip(ids, packets, strict=True))
 
     def receive(self, pending, deadline):
         waiting = dict(pending)
         while True:
-            for message in [message for message in self._arrived if message in waiting]:
-                yield waiting.pop(message), self._arrived.pop(message)
-            if not waiting or not self._advance(deadline()):
+            for message_id in [id_ for id_ in self.arrived if id_ in waiting]:
+                yield waiting.pop(message_id), self.arrived.pop(message_id)[0]
+            if not waiting or not self.advance(deadline()):
                 break
         for node_id in waiting.values():
             yield node_id, Failure(Fault.SILENT)
-
-    def _advance(self, limit):
-        """Run the next event, or else move the clock to the limit and return False."""
-        assert self.elapsed < _LONGEST_RUN, "the run hangs"
-        if not self._events or self._events[0][0] > limit:
-            self.time = max(self.time, limit)
-            return False
-        self.time, _, event = heapq.heappop(self._events)
-        event()
-        return True
-
-    def _begin(self, node, node_id, message, request):
-        if not node.up or node.id != node_id:
-            self._lost(node, message)
-        elif node.busy_until > self.time:
-            again = partial(self._begin, node, node_id, message, request)
-            heapq.heappush(self._events, (node.busy_until, self.new_id(), again))
-        else:
-            count, reply = len(self.calls), node.handle(request)
-            calls, stops = self.calls[count:], node.stops
-            node.busy_until = self.time + node.seconds * len(calls)
-
-            def finish():
-                if node.stops != stops:
-                    return self._lost(node, message)
-                for call in calls:
-                    call.finished = True
-                for delay, packet in self.replies(node, request, reply):
-                    self.after(LATENCY + delay, partial(self._arrived.setdefault, message, packet))
-                return None
-
-            self.after(node.seconds * len(calls), finish)
-
-    def _lost(self, node, message):
-        report = partial(self._arrived.setdefault, message, Failure(Fault.OFFLINE))
-        self.after(max(0, node.noticed_at - self.time), report)
 
 
 @dataclass

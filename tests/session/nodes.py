@@ -15,6 +15,7 @@ from flower_ppfl.core.protocol.node.policy import Policy, Refused
 from flower_ppfl.core.protocol.node.responder import respond
 from flower_ppfl.core.protocol.outcome import Outcome
 from flower_ppfl.errors import StorageError
+from tests.network import Endpoint
 
 INITIAL = {"w": np.array([0.5, -0.25, 2.0])}
 
@@ -110,7 +111,7 @@ class Call:
 
 
 @dataclass(eq=False, repr=False)
-class Node:
+class Node(Endpoint):
     """A node's `Host`. Its fields are the ways in which it can be unusual."""
 
     number: int
@@ -131,8 +132,7 @@ class Node:
 
     def __post_init__(self):
         self.weight = self.weight or 10 + self.number % 7
-        self.id, self.up, self.noticed_at, self.busy_until = self.network.new_id(), True, 0, 0
-        self.stops = 0
+        super().__init__(self.network)
 
     def __repr__(self):
         return f"n{self.number}"
@@ -140,14 +140,6 @@ class Node:
     @property
     def identity(self):
         return self.folder.identity.public
-
-    def stop(self, noticed_after=0):
-        if self.up:
-            self.up, self.noticed_at = False, self.network.time + noticed_after
-            self.stops, self.busy_until = self.stops + 1, 0
-
-    def start(self, *, new_id=False):
-        self.up, self.id = True, self.network.new_id() if new_id else self.id
 
     def handle(self, packet):
         identity = self.folder.identity
@@ -176,6 +168,8 @@ class Node:
         step = np.sin(np.arange(1, 4) * (1 + self.number * 0.7317 + number * 1.9373))
         call = Call(self, phase, number, model["w"], model["w"] + self.scale * step, self.weight)
         self.network.calls.append(call)
+        self.busy_until, stops = self.busy_until + self.seconds, self.stops
+        self.network.after(self.seconds, lambda: setattr(call, "finished", self.stops == stops))
         arrays = {"w": call.returned} if phase is m.Phase.TRAIN else {}
         return Outcome(self.weight, 1, arrays, {"loss": self.number + 0.5})
 
@@ -204,17 +198,3 @@ def on_ticket(part, **changes):
         return replace(upload, ticket=replace(ticket, **changed)), bodies
 
     return spoil
-
-
-def damaged(packet, generator):
-    """Cut one part of a packet short, or flip one of its bits."""
-    parts = {"head": packet.head, **{name: body for name, body in packet.bodies.items() if body}}
-    name = generator.choice(list(parts))
-    part = bytearray(parts[name])
-    position = generator.randrange(len(part))
-    if generator.random() < 0.5:
-        del part[position:]
-    else:
-        part[position] ^= 1 << generator.randrange(8)
-    parts[name] = bytes(part)
-    return m.Packet(parts.pop("head"), parts)

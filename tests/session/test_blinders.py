@@ -3,7 +3,7 @@
 import pytest
 
 from flower_ppfl.errors import TrainingError
-from tests.session.network import LATENCY, Network, Server, set_policy
+from tests.session.network import Network, Server, set_policy
 
 
 def trainings(network, server_round):
@@ -106,5 +106,5 @@ def test_two_trips_follow_the_last_round(marked):
     network.before["close", None] = lambda: times.append(network.time)
     times = []
     server.succeeds(2)
-    assert network.time - times[0] == 2 * 2 * LATENCY
+    assert network.time - times[0] == 2 * 2 * network.latency
     assert not any(node.folder.sessions for node in network.nodes)

@@ -1,7 +1,6 @@
 """A run ends honestly, and no single node stops the others without being named."""
 
 from dataclasses import replace
-from functools import partial
 
 import pytest
 
@@ -244,7 +243,7 @@ def test_a_round_waits_for_nodes_that_restart_and_they_still_judge_the_model(spo
         for node in network.nodes:
             node.stop()
             node.tamper = None
-            network.after(30, partial(node.start, new_id=True))
+            network.after(30, node.restart)
 
     network = Network(3)
     network.nodes[2].tamper = flip_a_bit if spoiled else None
@@ -259,7 +258,7 @@ def test_a_node_that_restarts_while_its_old_id_lingers_is_taken_back():
 
     network = Lingering(4)
     old_id = network.nodes[3].id
-    network.before["train", 1] = lambda: network.nodes[3].start(new_id=True)
+    network.before["train", 1] = lambda: network.nodes[3].restart()
     assert Server(network).succeeds(2).cohorts == {1: [0, 1, 2], 2: [0, 1, 2, 3]}
 
 

@@ -29,7 +29,7 @@ def test_every_node_may_restart_at_once_at_any_step(step, marked):
     def outage():
         for node in network.nodes:
             node.stop()
-        network.after(8, lambda: [node.start(new_id=True) for node in network.nodes])
+        network.after(8, lambda: [node.restart() for node in network.nodes])
 
     network = Network(3 + marked)
     set_policy(network.nodes[-1], marked_blinder=bool(marked))

@@ -6,26 +6,21 @@ A seed fixes a run's options, samples and faults. Keys and nonces still come fro
 import copy
 import os
 import random
-from collections import Counter, defaultdict
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
 import pytest
 
-from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.protocol import wire
 from flower_ppfl.core.protocol.node.policy import Policy
 from flower_ppfl.core.protocol.server.standing import Fault
 from flower_ppfl.core.protocol.server.training import MemoryStore
 from flower_ppfl.errors import TrainingError
+from tests.faults import Faults
 from tests.session.network import Network, Server, assert_close, set_policy
-from tests.session.nodes import Folder, damaged, flip_a_bit
+from tests.session.nodes import Folder, flip_a_bit
 
 SCHEDULES = int(os.environ.get("SCHEDULES", "1000"))
-PASSING = [
-    *("lose request", "damage request", "lose reply", "damage reply", "late", "very late"),
-    *("double", "replay", "restart", "reconnect", "lose secrets", "lose all"),
-]
 LASTING = {
     "leave": lambda node: node.stop(60),
     "app": lambda node: setattr(node, "broken", True),
@@ -55,64 +50,26 @@ class CrashStore(MemoryStore):
             setattr(self.saved, name, copy.copy(getattr(training, name)))
 
 
-class Unreliable(Network):
+class Unreliable(Faults, Network):
     def __init__(self, size, generator):
-        super().__init__(size)
-        self.generator, self.rate = generator, generator.choice([0, 0.02, 0.05, 0.1, 0.25])
-        self.seen, self.at_trip = Counter(), defaultdict(list)
-        self._earlier, self.answered = defaultdict(list), defaultdict(set)
+        super().__init__(
+            size, generator=generator, rate=generator.choice([0, 0.02, 0.05, 0.1, 0.25])
+        )
+        self.at_trip = defaultdict(list)
 
     def send(self, packets):
         for event in self.at_trip.pop(len(self.trips), []):
             event()
         return super().send(packets)
 
-    def fault(self, *kinds):
-        kind = self.generator.choice(PASSING) if self.generator.random() < self.rate else None
-        self.seen[kind] += kind in kinds
-        return kind if kind in kinds else None
+    def with_packet(self, message, packet):
+        return packet
 
-    def requests(self, node, packet):
-        self._earlier[node].append(packet)
-        match self.fault(*PASSING[:2], "double", "replay", "lose secrets", "lose all"):
-            case "lose request":
-                return []
-            case "damage request":
-                return [damaged(packet, self.generator)]
-            case "double":
-                return [packet, packet]
-            case "replay":
-                return [self.generator.choice(self._earlier[node]), packet]
-            case "lose secrets":
-                node.folder.sessions.clear()
-            case "lose all":
-                node.folder = Folder()
-        return [packet]
+    def lose_secrets(self, node):
+        node.folder.sessions.clear()
 
-    def replies(self, node, request, reply):
-        self._note_answers(request, reply)
-        match fault := self.fault(*PASSING[2:6], "restart", "reconnect"):
-            case "restart" | "reconnect":
-                node.stop(self.generator.choice([0, 60]))
-                self.after(
-                    self.generator.uniform(0, 30), partial(node.start, new_id=fault == "restart")
-                )
-                return []
-            case "lose reply":
-                return []
-            case "damage reply":
-                return [(0, damaged(reply, self.generator))]
-        return [({"late": 30, "very late": 200}.get(fault, 0) * self.generator.random(), reply)]
-
-    def _note_answers(self, packet, reply):
-        result = wire.decode(m.Reply, wire.decode(m.Signed, reply.head).frame).result
-        if isinstance(result, m.Unblinded):
-            order = wire.decode(m.Request, wire.decode(m.Envelope, packet.head).frame).order
-            for question, answer in zip(order.questions, result.answers, strict=True):
-                if isinstance(answer, m.Answer):
-                    attempt = question.attempt
-                    assert len(question.tickets) >= attempt.terms.min_cohort
-                    self.answered[attempt.terms, attempt.round, attempt.phase].add(question)
+    def lose_folder(self, node):
+        node.folder = Folder()
 
     def calm_down(self):
         self.rate = 0

@@ -79,5 +79,5 @@ def test_a_blinder_that_is_revoked_is_named_at_once_and_waited_for(first_key, ca
         grid.nodes[0].app = revoked_until_named
         train(grid, rounds=1)
     assert HASH in caplog.text
-    assert grid.skipped < 30
+    assert grid.elapsed < 30
     assert not any(entry.failure for entry in journal().rounds)
