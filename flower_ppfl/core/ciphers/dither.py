@@ -71,13 +71,16 @@ class Dither:
             np.rint(low_bits, out=low_bits)
         # One bound for all values saves time, but only a small one leaves no gap.
         rounding = largest * _ROUNDING
-        radius -= rounding if rounding < 1 / _FEW else np.abs(steps) * _ROUNDING
+        if rounding < 1 / _FEW:
+            radius -= rounding
+        else:
+            radius -= np.minimum(np.abs(steps) * _ROUNDING, radius)
         nearest = np.rint(steps)
         rest = np.subtract(steps, nearest, out=steps).astype(kind, copy=False)
         # The cell's integers, counted from the nearest, which serves if the cell holds none.
         below, count = radius - rest, np.add(radius, rest, out=radius)
         for side in (below, count):
-            np.floor(side.clip(0, np.inf, out=side), out=side)
+            np.trunc(side, out=side)  # It is above -1, so this leaves none negative.
         count += below
         count += 1
         count *= _uniform(stream, count.size, 16 if widest <= _FEW else 32, kind)

@@ -76,15 +76,21 @@ class Multiplier:
 
     def times(self, polynomials: Floats, out: Floats) -> None:
         """Put each row's product, not yet rounded, in ``out``. ``polynomials`` is overwritten."""
-        forward, inverse, _ = _plan()
-        spectra, products = _run(forward, polynomials, out)
-        shape = (len(out), len(self._matrices), -1)
+        (*outer, last), (first, *rest), _ = _plan()
+        rows, groups, size = len(out), len(last), last.shape[1]
+        data, spare = _run(outer, polynomials, out)
+        # The inner steps keep all rows of a residue together. Rows that lie 32 kB apart would
+        # compete for the same few lines of the cache.
+        by_row = data.reshape(rows, groups, size, -1).swapaxes(0, 1)
+        np.matmul(last[:, None], by_row, out=spare.reshape(by_row.shape))
+        matrices = self._matrices.reshape(groups, -1, *self._matrices.shape[1:])
+        shape = (groups, rows, *matrices.shape[1:3])
         np.matmul(
-            spectra.reshape(shape).swapaxes(0, 1),
-            self._matrices,
-            out=products.reshape(shape).swapaxes(0, 1),
+            spare.reshape(shape).swapaxes(1, 2), matrices, out=data.reshape(shape).swapaxes(1, 2)
         )
-        _run(inverse, products, spectra)
+        by_row = spare.reshape(rows, groups, size, -1).swapaxes(0, 1)
+        np.matmul(first[:, None], data.reshape(by_row.shape), out=by_row)
+        _run(rest, spare, data)
 
     def require_exact(self, polynomial: NDArray[np.int32], product: Floats) -> None:
         """Check a product's distance from the integers, and one coefficient without the FFT."""
