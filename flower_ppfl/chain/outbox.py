@@ -51,6 +51,8 @@ class Outbox:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._database = Database(path, _SCHEMA)
+        with self._database.reading():
+            pass  # A damaged or newer file is refused now, and not once nodes have trained.
 
     def add_selection(
         self, run_id: int, server_round: int, rate: int, accounts: Iterable[bytes]

@@ -13,41 +13,39 @@ from flower_ppfl.errors import StorageError
 
 _VERSION = 1
 _LOCK_SECONDS = 600
+# A commit is the removal of the journal, which only EXTRA waits for. fullfsync is for macOS.
+_DURABLY = "PRAGMA synchronous = EXTRA", "PRAGMA fullfsync = ON"
 
 
 class Database:
     """A file that gets its tables on first use. No connection outlives a transaction."""
 
     def __init__(self, path: Path, schema: str) -> None:
-        self.path = path
+        self.path, self._uri = path, f"{sqlite_uri(path.absolute())}?mode=rw"
         if not path.exists():
             create_sqlite(path, f"{schema}; PRAGMA user_version = {_VERSION}")
-        with self.reading() as connection:
-            (version,) = connection.execute("PRAGMA user_version").fetchone()
-        if not version:
-            raise storage.damaged(path, "database")
-        storage.require_version(path, version, _VERSION)
 
     def reading(self) -> AbstractContextManager[sqlite3.Connection]:
         return self._transaction("BEGIN")
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        with self._transaction("BEGIN IMMEDIATE") as connection:
+        with self._transaction(*_DURABLY, "BEGIN IMMEDIATE") as connection:
             yield connection
         if sys.platform == "darwin":  # SQLite's fullfsync does not cover the journal's removal.
             storage.sync_folder(self.path.parent)
 
     @contextmanager
-    def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
-        uri = f"{sqlite_uri(self.path.absolute())}?mode=rw"
+    def _transaction(self, *begin: str) -> Iterator[sqlite3.Connection]:
         try:
-            connection = sqlite3.connect(uri, timeout=_LOCK_SECONDS, uri=True)
+            connection = sqlite3.connect(self._uri, timeout=_LOCK_SECONDS, uri=True)
             with closing(connection), connection:
-                # A commit is the removal of the journal, which only this level waits for.
-                connection.execute("PRAGMA synchronous = EXTRA")
-                connection.execute("PRAGMA fullfsync = ON")  # For macOS.
-                connection.execute(begin)
+                for statement in begin:
+                    connection.execute(statement)
+                (version,) = connection.execute("PRAGMA user_version").fetchone()
+                if not version:
+                    raise storage.damaged(self.path, "database")
+                storage.require_version(self.path, version, _VERSION)
                 yield connection
         except sqlite3.DatabaseError as error:
             raise StorageError(

@@ -15,8 +15,10 @@ from flower_ppfl.chain.accounts import Signer, node_account
 from flower_ppfl.chain.claims import load_receipts
 from flower_ppfl.chain.connection import open_chain
 from flower_ppfl.chain.errors import ChainError, RefusalError
+from flower_ppfl.chain.relay import outbox_path
 from flower_ppfl.chain.roots import Anchor
 from flower_ppfl.errors import StorageError
+from flower_ppfl.strategies import ContractRewards
 from tests.chain.tools import SAMPLES
 
 ANCHORING = """
@@ -94,6 +96,12 @@ def test_a_lost_chain_is_an_error_and_not_a_fresh_start(sample, harm, cause):
     harm(sample / "chain" / "evm.sqlite")
     with pytest.raises(StorageError, match=cause):
         open_chain()
+
+
+def test_a_damaged_outbox_is_refused_before_any_training(sample):
+    outbox_path(open_chain()).write_bytes(b"")
+    with pytest.raises(StorageError, match="damaged"):
+        ContractRewards()
 
 
 def test_the_frozen_home_opens(sample, cli):
