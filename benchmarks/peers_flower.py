@@ -16,7 +16,7 @@ from flwr.server.workflow import SecAggPlusWorkflow, constant
 from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 from peers_schemes import NODES, WEIGHT, Outcome, flatten, timed
 
-from flower_ppfl.cli.bench_grid import scratch_run
+from flower_ppfl.cli.bench_grid import Cost, MeteredGrid, mean_cost, scratch_run
 from flower_ppfl.core.ciphers.layout import Arrays
 from flower_ppfl.flower_records import to_record
 
@@ -29,31 +29,28 @@ def plain(model: Arrays) -> Outcome:
     return Outcome(sending + receiving, server, upload.count_bytes(), flatten(mean))
 
 
-class _Nodes:
-    """As much of a Grid as the SecAgg+ workflow uses. It times the mod on each node."""
+class _SecAggGrid(MeteredGrid):
+    """Its nodes run Flower's mod in place of ours, and keep their state."""
 
     def __init__(self, model: Arrays) -> None:
-        self.contexts = {node: Context(1, node, {}, RecordDict(), {}) for node in range(NODES)}
-        self.seconds = self.mod_seconds = 0.0
+        result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters([*model.values()]), WEIGHT, {})
+
+        def train(message: Message, _: Context) -> Message:
+            return Message(fitres_to_recorddict(result, keep_input=True), reply_to=message)
+
+        super().__init__(train, NODES)
         self.upload_bytes = 0
-        self._trained = ndarrays_to_parameters(list(model.values()))
+        self._contexts = {n: Context(1, n, {}, RecordDict(), {}) for n in self.get_node_ids()}
 
     def send_and_receive(self, messages: Iterable[Message], **_: Any) -> list[Message]:
-        replies, seconds = timed(lambda: list(map(self._handle, messages)))
-        self.seconds += seconds
-        return replies
+        return self.pull_messages(self.push_messages(messages))
 
-    def _handle(self, message: Message) -> Message:
-        message, context = copy.deepcopy(message), self.contexts[message.metadata.dst_node_id]
-        reply, seconds = timed(lambda: secaggplus_mod(message, context, self._train))
-        self.mod_seconds += seconds
+    def handle(self, message: Message) -> tuple[Message, Cost]:
+        message, context = copy.deepcopy(message), self._contexts[message.metadata.dst_node_id]
+        reply, seconds = timed(lambda: secaggplus_mod(message, context, self.app))
         masked = reply.content.config_records[RECORD_KEY_CONFIGS].get(Key.MASKED_PARAMETERS, [])
         self.upload_bytes += sum(map(len, cast(list[bytes], masked)))
-        return reply
-
-    def _train(self, message: Message, _: Context) -> Message:
-        result = FitRes(Status(Code.OK, ""), self._trained, WEIGHT, {})
-        return Message(fitres_to_recorddict(result, keep_input=True), reply_to=message)
+        return reply, Cost(seconds)
 
 
 @scratch_run()
@@ -65,15 +62,10 @@ def secaggplus(shares: int, model: Arrays) -> Outcome:
         }
     )
     context = LegacyContext(Context(1, 0, {}, state, {}), strategy=FedAvg())
-    nodes = _Nodes(model)
-    for node in nodes.contexts:
+    grid = _SecAggGrid(model)
+    for node in grid.get_node_ids():
         context.client_manager.register(cast(Any, SimpleNamespace(cid=str(node), node_id=node)))
-    workflow = SecAggPlusWorkflow(shares, reconstruction_threshold=shares // 2 + 1)
-    _, seconds = timed(lambda: workflow(cast(Any, nodes), context))
-    mean = state.array_records[constant.MAIN_PARAMS_RECORD].to_numpy_ndarrays()
-    return Outcome(
-        nodes.mod_seconds / NODES,
-        seconds - nodes.seconds,
-        nodes.upload_bytes // NODES,
-        flatten(mean),
-    )
+    SecAggPlusWorkflow(shares, reconstruction_threshold=shares // 2 + 1)(cast(Any, grid), context)
+    server, node_cost = grid.charge_server(), mean_cost(grid.rounds[0].nodes.values())
+    mean = flatten(state.array_records[constant.MAIN_PARAMS_RECORD].to_numpy_ndarrays())
+    return Outcome(node_cost.cpu_seconds, server.cpu_seconds, grid.upload_bytes // NODES, mean)

@@ -174,9 +174,17 @@ class MeteredGrid:
     def begin_round(self, number: int) -> None:
         self.round = number
 
+    def charge_server(self) -> Cost:
+        """Add what the server has spent since its last call of the Grid, and return its total."""
+        server, spent = self.rounds[self.round].server, self._watch.read()
+        spent.peak_bytes = self.peak_bytes()
+        server.add(spent)
+        return server
+
     def _account_for(self, message: Message) -> Cost:
         packet, node_id = find_packet(message.content), message.metadata.dst_node_id
-        assert packet is not None
+        if packet is None:  # It is of a scheme that ours is compared with.
+            return self.rounds[self.round].nodes[node_id]
         order = wire.decode(m.Request, wire.decode(m.Envelope, packet.head).frame).order
         if isinstance(order, m.Work) and order.attempt.round != self.round:
             self.begin_round(order.attempt.round)
@@ -187,10 +195,7 @@ class MeteredGrid:
 
     @contextmanager
     def _server_paused(self) -> Iterator[Cost]:
-        server, spent = self.rounds[self.round].server, self._watch.read()
-        spent.peak_bytes = self.peak_bytes()
-        server.add(spent)
-        yield server
+        yield self.charge_server()
         self.peak_bytes()
         self._watch = Stopwatch()
 
