@@ -6,7 +6,7 @@ TEST_TOOLS := $(INSTALLED) contracts/node_modules
 # The oldest Flower that we support, and one in the middle. `make test` has the newest.
 FLOWERS ?= 1.23 1.30
 # These test the protocol, which is the same beside every Flower, and would double the time.
-PROTOCOL_TESTS := cheating damage exact_sums faults housekeeping membership policy random_apps \
+PROTOCOL_TESTS := damage exact_sums faults housekeeping membership policy random_apps \
 	resume secrecy threat_model
 BASE_TESTS := tests/flower tests/state tests/supernode $(PROTOCOL_TESTS:%=--ignore tests/flower/test_%.py)
 # Like pip, uv should trust the certificates that this machine trusts.

@@ -106,3 +106,11 @@ def first_key(monkeypatch):
         lambda bits: pooled_key(bits, next(numbers)),
     )
     return pooled_key(2048, 0)
+
+
+@pytest.fixture
+def quick_runs(request, first_key):
+    """For a test that plays whole runs on a `MemoryGrid`."""
+    from tests import shortcuts
+
+    shortcuts.take(request, shortcuts.CACHES, shortcuts.PLAIN_GRANTS, shortcuts.QUICK_FILES)

@@ -3,8 +3,7 @@
 from collections import Counter, defaultdict
 
 from flower_ppfl.core.protocol import messages as m
-from flower_ppfl.core.protocol import wire
-from tests.network import request_in
+from tests.network import request_in, result_in
 
 TO_REQUESTS = ["lose request", "damage request", "double", "replay", "lose secrets", "lose all"]
 TO_REPLIES = ["lose reply", "damage reply", "late", "very late", "restart", "reconnect"]
@@ -76,8 +75,7 @@ class Faults:
         return self.with_packet(message, damaged(self.packet_in(message), self.generator))
 
     def _note_answers(self, request, reply):
-        result = wire.decode(m.Reply, wire.decode(m.Signed, reply.head).frame).result
-        if isinstance(result, m.Unblinded):
+        if isinstance(result := result_in(reply), m.Unblinded):
             questions = request_in(request).order.questions
             for question, answer in zip(questions, result.answers, strict=True):
                 if isinstance(answer, m.Answer):

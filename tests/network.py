@@ -19,6 +19,10 @@ def request_in(packet):
     return wire.decode(m.Request, wire.decode(m.Envelope, packet.head).frame)
 
 
+def result_in(packet):
+    return wire.decode(m.Reply, wire.decode(m.Signed, packet.head).frame).result
+
+
 def step_of(packet):
     """Name a request as ("train", 2), ("unblind-evaluate", 1) or ("enrol", None)."""
     order = request_in(packet).order

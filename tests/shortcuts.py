@@ -85,9 +85,7 @@ def _locked(path):
 class _Unsynced(sqlite3.Connection):
     def execute(self, statement, *parameters):
         if statement.startswith("PRAGMA synchronous"):
-            return self.cursor()
-        if statement == "BEGIN IMMEDIATE":
-            self.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY")
+            return self.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY")
         return super().execute(statement, *parameters)
 
 

@@ -25,6 +25,8 @@ from flower_ppfl.strategies import BlindedPaillierStrategy, BlindedPaillierWorkf
 from tests.chain.tools import ROOT
 from tests.grid import MemoryGrid
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 SIZES = [10, 200, 3000, 40_000]
 
 

@@ -33,10 +33,11 @@ def npm_file(pattern):
 
 class Anvil:
     def __init__(self, url):
-        self.url = url
+        self.url, self._session = url, requests.Session()
+        self._session.trust_env = False  # Looking for proxies takes longer than a request.
 
     def forward(self, request):
-        return requests.post(self.url, json=request, timeout=30).json()
+        return self._session.post(self.url, json=request, timeout=30).json()
 
     def __call__(self, method, *params):
         reply = self.forward({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})

@@ -18,7 +18,7 @@ from flower_ppfl.flower_records import to_arrays, to_record
 from tests.apps import Toy, no_evaluation, train
 from tests.grid import MemoryGrid
 
-pytestmark = pytest.mark.usefixtures("first_key")
+pytestmark = pytest.mark.usefixtures("quick_runs")
 
 MILLION = 10**6
 
@@ -62,6 +62,7 @@ def test_bytes_a_parameter(nodes, update, evaluate, most):
     )
 
 
+@pytest.mark.no_shortcuts
 def test_a_node_and_the_server_hold_few_copies_of_the_model(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setattr("flower_ppfl.strategies.transport._PULL_BYTES", 1)  # As for a large model.
@@ -89,6 +90,7 @@ def test_the_metered_rounds_are_true_rounds():
         np.testing.assert_allclose(final[name], array + 3, atol=1e-6)
 
 
+@pytest.mark.no_shortcuts
 def test_bench_reports_each_partys_costs_and_leaves_nothing(capsys, ppfl_home):
     options = ["bench", "--parameters", "70k", "--nodes", "4", "--key-bits", "2048"]
     assert main([*options, "--json"]) == 0

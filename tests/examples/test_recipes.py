@@ -23,7 +23,7 @@ CONFIG = {"num-sites": 3, "num-rounds": 3}
 
 
 @pytest.fixture(autouse=True)
-def _examples(monkeypatch, first_key):
+def _examples(monkeypatch, quick_runs):
     for name in ("recipes", "statistics"):
         monkeypatch.syspath_prepend(EXAMPLES / name)
 

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from flower_ppfl.cli import main
 from flower_ppfl.clients import EdgeClient, starting_model
@@ -13,6 +14,8 @@ from flower_ppfl.quality import assess
 from flower_ppfl.records import Collector
 from tests.grid import MemoryGrid
 from tests.noise.federation import federate, node_folder
+
+pytestmark = pytest.mark.usefixtures("quick_runs")
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "factory"
 FACTORIES = [("valve1", range(7)), ("valve1", range(8, 15)), ("valve2", range(4))]

@@ -13,13 +13,11 @@ from flower_ppfl.core.state.saved_models import find_model
 from flower_ppfl.errors import ConfigError, TrainingError
 from flower_ppfl.flower_records import to_record
 from tests.apps import (
-    BLINDER,
     INITIAL,
     Toy,
     assert_same,
     cohort,
     folder_of,
-    identity_of,
     journal,
     no_evaluation,
     reply_in,
@@ -85,24 +83,6 @@ def test_the_log_does_not_promise_secrecy_in_a_cohort_of_two(caplog):
         train(grid, rounds=1, min_cohort=2)
     assert "each node can work out the other's update" in caplog.text
     assert "stays hidden" not in caplog.text
-
-
-@pytest.mark.parametrize("how", ["pins itself", "joins marked"])
-def test_no_node_becomes_everyones_only_blinder_by_saying_so(how):
-    toy = Toy()
-    with MemoryGrid(toy.app, 5) as grid:
-        claimant = grid.nodes[4] if how == "pins itself" else grid.add_node(toy.app, BLINDER)
-        identity = identity_of(claimant).public.hex()
-        if how == "pins itself":
-            claimant.config["ppfl-blinders"] = identity
-        else:
-            claimant.stop()
-            grid.before["unblind-train", 1] = claimant.start
-        result = train(grid, no_evaluation())
-    blinders = journal().rounds[2].blinders
-    assert identity in blinders
-    assert len(blinders) == 4
-    assert_same(result.arrays, toy.mean(2))
 
 
 def test_a_model_is_not_evaluated_again_after_a_failed_round():

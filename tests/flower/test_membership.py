@@ -1,15 +1,13 @@
-"""Nodes and blinders that are missing, come late, drop out or restart."""
+"""Nodes that are missing, late or lose files, as a Grid shows them. tests/session has the rest."""
 
 import shutil
 
 import pytest
 from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
 
-from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.errors import TrainingError
 from tests.apps import (
     BLINDER,
-    INITIAL,
     Toy,
     assert_same,
     cohort,
@@ -17,7 +15,6 @@ from tests.apps import (
     identity_of,
     journal,
     no_evaluation,
-    request_in,
     step_of,
     train,
 )
@@ -79,23 +76,6 @@ def test_a_marked_blinder_never_trains_and_is_the_only_blinder():
     assert_same(result.arrays, toy.mean(2))
 
 
-# These show the journal and the nodes' files at work. tests/session has every step.
-STEPS = [("enrol", None), ("unblind-train", 1), ("end", None)]
-
-
-@pytest.mark.parametrize("step", STEPS, ids=str)
-@pytest.mark.parametrize("leaver", [0, 3], ids=["a blinder that trains", "a plain node"])
-def test_a_node_may_leave_at_any_step(step, leaver):
-    toy = Toy()
-    with MemoryGrid(toy.app, 4) as grid:
-        grid.before[step] = lambda: stop(grid.nodes[leaver])
-        result = train(grid)
-    assert not grid.before
-    # Once blinders were asked, another cohort for that round is out of the question.
-    assert failed_rounds() == ([1] if (step, leaver) == (("unblind-train", 1), 0) else [])
-    assert_same(result.arrays, toy.mean(2, cohort(grid, 2)))
-
-
 def test_a_silent_node_costs_the_timeout_and_nothing_else():
     class Silent(MemoryGrid):
         def replies(self, node, request, reply):
@@ -108,76 +88,6 @@ def test_a_silent_node_costs_the_timeout_and_nothing_else():
     assert (cohort(grid, 1), cohort(grid, 2)) == ([0, 1, 2], [0, 1, 2, 3])
     assert 55 < grid.elapsed < 70
     assert_same(toy.calls[-1].received, toy.mean(1, [0, 1, 2]))
-    assert_same(result.arrays, toy.mean(2))
-
-
-def test_too_few_uploads_are_never_unblinded_and_the_model_stays():
-    def update(partition, server_round, model):
-        assert (partition, server_round) != (2, 2)
-        return {name: array + partition for name, array in model.items()}
-
-    toy = Toy(update)
-    with MemoryGrid(toy.app) as grid:
-        result = train(grid, no_evaluation(), rounds=3)
-    assert "only 2 nodes contributed" in journal().rounds[2].failure
-    assert ("unblind-train", 2) not in map(step_of, grid.sent)
-    assert_same(toy.calls[-1].received, toy.mean(1))
-    assert_same(result.arrays, toy.mean(3))
-
-
-def test_a_late_joiner_gets_the_key_after_its_maker_has_left():
-    toy = Toy()
-    with MemoryGrid(toy.app, 5) as grid:
-        stop(grid.nodes[4])
-        grid.before["train", 2] = lambda: stop(*grid.nodes[:2]) or grid.nodes[4].restart()
-        result = train(grid, no_evaluation(), rounds=3)
-    assert cohort(grid, 3) == [2, 3, 4]
-    [first, *_] = [call for call in toy.calls if call.partition == 4]
-    assert_same(first.received, toy.mean(1))
-    assert_same(result.arrays, toy.mean(3))
-
-
-@pytest.mark.parametrize("step", STEPS, ids=str)
-@pytest.mark.parametrize("marked", [0, 1])
-def test_every_node_may_restart_at_once_at_any_step(step, marked):
-    def outage():
-        stop(*grid.nodes)
-        for node in grid.nodes:
-            grid.after(8, node.restart)
-
-    toy = Toy()
-    with MemoryGrid(toy.app, [{}] * 3 + [BLINDER] * marked) as grid:
-        grid.before[step] = outage
-        result = train(grid)
-    assert not grid.before
-    assert failed_rounds() == []
-    assert_same(result.arrays, toy.mean(2))
-
-
-def test_a_marked_blinder_that_stays_away_is_not_replaced():
-    with MemoryGrid(Toy().app, [{}] * 4 + [BLINDER]) as grid:
-        grid.before["train", 2] = lambda: stop(grid.nodes[4])
-        with pytest.raises(TrainingError, match=r"blinder.* is gone"):
-            train(grid)
-    assert ("unblind-train", 2) not in map(step_of, grid.sent)
-
-
-@pytest.mark.parametrize("marked", [0, 1])
-def test_a_blinder_that_loses_its_records_has_lost_its_secrets_too(marked):
-    toy = Toy()
-    with MemoryGrid(toy.app, [BLINDER] * marked + [{}] * 3) as grid:
-        grid.before["unblind-train", 1] = lambda: shutil.rmtree(
-            folder_of(grid.nodes[0]) / "sessions"
-        )
-        result = train(grid, no_evaluation())
-    assert m.Reason.NO_SECRETS.value in journal().rounds[1].failure
-    secrets = {
-        request_in(message).order.attempt.blinders[0].secret_id
-        for message in grid.sent
-        if step_of(message)[0] == "train"
-    }
-    assert len(secrets) == 2
-    assert_same(toy.calls[-1].received, INITIAL)
     assert_same(result.arrays, toy.mean(2))
 
 

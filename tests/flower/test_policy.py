@@ -107,39 +107,6 @@ def test_a_stranger_is_left_out_and_gets_no_key(tmp_path):
     assert_same(result.arrays, toy.mean(2))
 
 
-def test_a_stranger_that_connects_first_does_not_spoil_the_run(tmp_path):
-    toy = Toy()
-    with MemoryGrid(toy.app, 4) as grid:
-        pin_roster(grid.nodes[1:], tmp_path / "roster.json")
-        result = train(grid)
-    assert cohort(grid, 2) == [1, 2, 3]
-    assert not list(folder_of(grid.nodes[0]).rglob("model.npz"))
-    assert_same(result.arrays, toy.mean(2))
-
-
-def test_invented_nodes_cannot_fill_a_cohort_around_one_victim(tmp_path):
-    toy = Toy()
-    with MemoryGrid(toy.app, [BLINDER, {}, {}, {}]) as grid:
-        blinder, victim, *puppets = grid.nodes
-        pin_roster([blinder, victim], tmp_path / "roster.json", **{"ppfl-blinders": "node-0"})
-        with pytest.raises(TrainingError, match="needs 3 training nodes and has 1"):
-            train(grid)
-    grants = [r for r in (reply_in(r).result for r in grid.received) if isinstance(r, m.Enrolled)]
-    assert sum(g is not None for r in grants for g in (*r.key_grants, *r.secret_grants)) == 2
-    assert not any((folder_of(puppet) / "keys").exists() for puppet in puppets)
-    assert toy.calls == []
-
-
-def test_an_invented_blinder_gets_no_upload(tmp_path):
-    toy = Toy()
-    with MemoryGrid(toy.app, [{}, {}, {}, BLINDER]) as grid:
-        pin_roster(grid.nodes[:3], tmp_path / "roster.json")
-        with pytest.raises(TrainingError, match="ppfl-roster"):
-            train(grid)
-    assert toy.calls == []
-    assert not any(isinstance(reply_in(reply).result, m.Upload) for reply in grid.received)
-
-
 class _DeafToPins(MemoryGrid):
     """The server acts as if no node had demanded anything in its greeting."""
 
@@ -147,15 +114,6 @@ class _DeafToPins(MemoryGrid):
         if isinstance(hello := reply_in(reply).result, m.Hello):
             reply = resigned(node, reply, replace(hello, pinned_blinders=(), one_config=False), {})
         return [(0, reply)]
-
-
-def test_a_pinned_blinder_cannot_be_passed_over(tmp_path):
-    toy = Toy()
-    with _DeafToPins(toy.app, 4) as grid:
-        pin_roster(grid.nodes, tmp_path / "roster.json", **{"ppfl-blinders": "node-3"})
-        with pytest.raises(TrainingError, match="ppfl-blinders"):
-            train(grid)
-    assert toy.calls == []
 
 
 class _OneLearner(FedAvg):

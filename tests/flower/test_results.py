@@ -11,6 +11,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 from flower_ppfl import load_model
+from flower_ppfl.cli.bench_app import make_app
+from flower_ppfl.cli.bench_grid import MeteredGrid, scratch_run
 from flower_ppfl.clients import BlindedPaillierMod
 from flower_ppfl.core.ciphers.base import Cipher
 from flower_ppfl.errors import DataError, EncryptedModelError, StorageError, TrainingError
@@ -247,39 +249,22 @@ def test_a_blinders_traffic_does_not_grow_with_the_model():
     assert unblinding_bytes(10) == unblinding_bytes(200_000)
 
 
-class _Forgetful(MemoryGrid):
-    """Holds no message longer than a SuperLink would, and trains each node when it is polled."""
-
-    def push_messages(self, messages):
-        self.waiting = {str(id(message)): message for message in messages}
-        for message_id, message in self.waiting.items():
-            message.metadata.__dict__["_message_id"] = message_id
-        return list(self.waiting)
-
-    def pull_messages(self, message_ids):
-        for message_id in message_ids:
-            message = self.waiting.pop(message_id)
-            [node] = [node for node in self.nodes if node.id == message.metadata.dst_node_id]
-            yield self.handle(node, message)
-
-
 def test_memory_for_a_convolution_layer_does_not_grow_with_the_nodes(monkeypatch):
     # Replies are pulled in batches of bounded size. This scales that bound down with the model.
     monkeypatch.setattr("flower_ppfl.strategies.transport._PULL_BYTES", 2**20)
     layer = {"conv": np.ones((128, 64, 3, 3), np.float32)}
 
     def peak(nodes):
-        toy = Toy(lambda *_: toy.calls.clear() or layer)
+        grid = MeteredGrid(make_app(lambda _, array: array), nodes)
         tracemalloc.start()
         try:
-            with _Forgetful(toy.app, nodes) as grid:
-                result = train(grid, no_evaluation(), rounds=1, initial=layer)
-            assert_same(result.arrays, layer)
-            return tracemalloc.get_traced_memory()[1]
+            with scratch_run():
+                assert_same(train(grid, no_evaluation(), rounds=1, initial=layer).arrays, layer)
         finally:
             tracemalloc.stop()
+        return max(costs.server.peak_bytes for costs in grid.rounds.values())
 
     few, many = peak(3), peak(10)
     upload = 12 * layer["conv"].size
     assert many - few < 4 * upload, "a server that kept the uploads would hold seven more"
-    assert many < 16 * 2**20
+    assert upload < many < 16 * 2**20

@@ -301,3 +301,21 @@ def test_a_key_that_was_made_for_a_looser_reveal_is_not_taken():
         second_session(cheat, reveal=m.Reveal.FINAL)
         assert try_phase(cheat, cheat.job(1))
     assert [call.partition for call in toy.calls] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("reveal", ["never", "final"])
+@pytest.mark.parametrize("claimed", ["the same", "every-round", "a sum"])
+def test_a_key_that_hides_the_model_decrypts_nothing_for_the_server(reveal, claimed):
+    with MemoryGrid(Toy().app, [{"ppfl-allow-loosening": True}] * 3) as grid:
+        cheat = Cheat(grid, reveal=reveal)
+        model, body = cheat.play(1)
+        link = cheat.server.link
+        if claimed != "the same":
+            link.terms = replace(
+                link.terms, reveal=m.Reveal.EVERY_ROUND, summing=claimed == "a sum"
+            )
+        header = replace(model.header, origin=replace(model.header.origin, terms=link.terms.id))
+        order = m.Unblind(cheat.key.to_bytes(), (), m.Decrypt(header))
+        answers = cheat.ask(order, {m.Body.CIPHERTEXTS: body})
+    reason = m.Reason.NO_KEY if claimed == "a sum" else m.Reason.REVEAL
+    assert [answer.decrypted for answer in answers] == [m.Refusal(reason)] * 3

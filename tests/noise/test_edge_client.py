@@ -18,6 +18,8 @@ from flower_ppfl.records import Collector, Readings, load_factory
 from tests.grid import MemoryGrid
 from tests.noise.federation import federate, node_folder, statements
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 CONFIG = """
 [labels]
 classes = ["normal", "worn"]

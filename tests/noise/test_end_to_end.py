@@ -15,6 +15,8 @@ from flower_ppfl.noise import DeviceNoise, Ledger, NoisedRecords
 from tests.grid import MemoryGrid
 from tests.noise.federation import Watching, federate, node_folder, statements
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 COUNT = 123
 
 

@@ -22,6 +22,8 @@ from tests.grid import MemoryGrid
 from tests.noise.federation import federate, node_folder, statements
 from tests.noise.helpers import arrays_of, ledger, protected
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 CONFIG = """
 [labels]
 classes = ["normal", "fault"]

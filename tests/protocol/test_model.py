@@ -19,13 +19,13 @@ PINS = ["NO_PINNED_SECRET", "NO_ONE_LOCK", "NO_END_OF_UPDATE"]
 CLOSING = ["NO_ONE_CLOSURE", "NO_PINNED_CLOSURE", "NO_LASTING_CLOSURE"]
 
 
-def explore(folder, *names):
+def explore(folder, *names, optimise=True):
     if not (shutil.which("spin") and shutil.which("cc")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("SPIN or a C compiler is missing")
     model = Path(__file__).with_name("unblinding.pml")
     for command in (
         ["spin", *(f"-D{name}" for name in names), "-a", model],
-        ["cc", "-O1", "-DSAFETY", "-w", "-o", "pan", "pan.c"],
+        ["cc", f"-O{optimise:d}", "-DSAFETY", "-w", "-o", "pan", "pan.c"],
         ["./pan", "-m100000"],
     ):
         output = subprocess.run(
@@ -48,4 +48,4 @@ def test_no_sequence_of_requests_leaks(tmp_path, names):
 @pytest.mark.parametrize("rule", UNBLINDING + PINS + CLOSING)
 def test_each_rule_is_needed(tmp_path, rule):
     names = [rule, *["CLOSING"] * (rule in CLOSING), *["PINS"] * (rule in PINS)]
-    assert "assertion violated" in explore(tmp_path, *names)
+    assert "assertion violated" in explore(tmp_path, *names, optimise=False)

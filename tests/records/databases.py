@@ -69,7 +69,7 @@ def mariadb():
     with _server(
         [install, *common, "--auth-root-authentication-method=normal", "--skip-test-db"],
         [server, *common, "--skip-networking", "--socket={}/socket"],
-        "mysql+pymysql://root@/mysql?unix_socket={}/socket",
+        "mysql+pymysql://root@/mysql?unix_socket={}/socket&ssl_disabled=true",
     ) as new_database:
         yield new_database
 

@@ -12,7 +12,7 @@ from flower_ppfl.core.protocol.server.phases import Job, Sampling, Task
 from flower_ppfl.core.protocol.server.session import Session
 from flower_ppfl.core.protocol.server.standing import Failure, Fault, State
 from flower_ppfl.core.protocol.server.training import MemoryStore, Training
-from tests.network import SimulatedNetwork, step_of
+from tests.network import SimulatedNetwork, result_in, step_of
 from tests.session.nodes import INITIAL, KEYS, Node
 
 
@@ -26,12 +26,27 @@ class Network(SimulatedNetwork):
         KEYS.taken = 0
         self.nodes = [Node(number, self) for number in range(size)]
         self.names, self.calls, self.trips = {}, [], []
+        self.signed = []
+        """Every reply that a node has made, after its request."""
 
     def handle(self, node, message):
-        return node.handle(message)
+        self.signed.append((message, reply := node.handle(message)))
+        return reply
 
     def unavailable(self, message):
         return Failure(Fault.OFFLINE)
+
+    def results(self, kind):
+        return [result for _, reply in self.signed if isinstance(result := result_in(reply), kind)]
+
+    def bodies(self, name, step=None):
+        replies = [reply for request, reply in self.signed if step in (None, step_of(request))]
+        return [reply.bodies[name] for reply in replies if name in reply.bodies]
+
+    def mean(self, number):
+        """Return float64 FedAvg of all the updates of a round."""
+        calls = [call for call in self.calls if (call.phase, call.round) == ("train", number)]
+        return np.average([call.returned for call in calls], 0, [call.weight for call in calls])
 
     def send(self, packets):
         messages = [(node_id, packet) for node_id, (packet, _) in packets.items()]

@@ -2,7 +2,9 @@
 
 import pytest
 
+from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.errors import TrainingError
+from tests.network import request_in
 from tests.session.network import Network, Server, set_policy
 
 
@@ -108,3 +110,13 @@ def test_two_trips_follow_the_last_round(marked):
     server.succeeds(2)
     assert network.time - times[0] == 2 * 2 * network.latency
     assert not any(node.folder.sessions for node in network.nodes)
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_a_blinder_that_loses_its_records_has_lost_its_secrets_too(marked):
+    network = Network(3 + marked)
+    set_policy(network.nodes[0], marked_blinder=marked)
+    network.before["unblind-train", 1] = network.nodes[0].folder.sessions.clear
+    assert m.Reason.NO_SECRETS.value in Server(network).succeeds(2).failed[1]
+    orders = [request_in(request).order for request, _ in network.signed]
+    assert len({o.attempt.blinders[0].secret_id for o in orders if isinstance(o, m.Work)}) == 2

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.session.network import Network, Server, set_policy
+from tests.network import stop
+from tests.session.network import Network, Server, assert_close, set_policy
 
 STEPS = [
     ("greet", None),
@@ -27,8 +28,7 @@ def test_a_node_may_leave_at_any_step(step, leaver):
 @pytest.mark.parametrize("marked", [0, 1])
 def test_every_node_may_restart_at_once_at_any_step(step, marked):
     def outage():
-        for node in network.nodes:
-            node.stop()
+        stop(*network.nodes)
         network.after(8, lambda: [node.restart() for node in network.nodes])
 
     network = Network(3 + marked)
@@ -37,3 +37,19 @@ def test_every_node_may_restart_at_once_at_any_step(step, marked):
     server = Server(network, evaluate="deferred", patience=20, timeout=60).succeeds(2)
     assert not server.failed
     assert server.cohorts[2] == [0, 1, 2]
+
+
+def test_too_few_uploads_are_never_unblinded_and_the_model_stays():
+    network = Network(3)
+    server = Server(network, each_round=lambda n: setattr(network.nodes[2], "broken", n == 2))
+    assert "only 2 nodes contributed" in server.succeeds(3).failed[2]
+    assert ("unblind-train", 2) not in [step for step, _ in network.trips]
+
+
+def test_a_late_joiner_gets_the_key_after_its_maker_has_left():
+    network = Network(5)
+    network.nodes[4].stop()
+    network.before["train", 2] = lambda: stop(*network.nodes[:2]) or network.nodes[4].restart()
+    assert Server(network).succeeds(3).cohorts[3] == [2, 3, 4]
+    [first, *_] = [call for call in network.calls if call.node.number == 4]
+    assert_close(first.received, network.mean(1))
