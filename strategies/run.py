@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 from flower_ppfl import quality
 from flower_ppfl.core.ciphers.sizing import MAX_NODES
-from flower_ppfl.core.protocol.messages import Phase, Reason, Reveal
+from flower_ppfl.core.protocol.messages import Phase, Reveal
 from flower_ppfl.core.protocol.outcome import Metrics
 from flower_ppfl.core.protocol.server.context import Server
 from flower_ppfl.core.protocol.server.enrolment import NoHandler
@@ -92,7 +92,7 @@ class Run:
         """Whether the training is finished, so that none of the user's code is to run."""
         self.round = training.newest.round
         """The last round that was played."""
-        self._can_go_on, self._is_spent = True, False
+        self._can_go_on = True
         self._warned: set[str] = set()
         self._server_rounds: dict[int, int] = {}
         self._evaluating: tuple[int, frozenset[bytes]] | None = None
@@ -164,12 +164,8 @@ class Run:
             objection=self.needs.objection,
             sampling=job.sampling and Sampling(job.sampling.in_groups, on_added=offer),
         )
-        try:
-            tally = self._session.play_round(job)
-        finally:
-            failed = self.training.last_failure
-            self._is_spent = failed is not None and Reason.SPENT.value in failed.problem
-        if self._is_spent:
+        tally = self._session.play_round(job)
+        if tally.out_of_budget:
             raise TrainingError(f"Round {number} failed, because {tally.problem}. {self._advice}")
         self._journal.note_cohort(tally)
         cohort = self._cohort(tally, server_round)
@@ -310,7 +306,7 @@ class Run:
         if not (training.key and number):
             return ""
         kept, resume = f"The model of round {number} is kept.", f'resume="{training.key.id}"'
-        if self._is_spent or training.revealed is not None:
+        if self._session.out_of_budget or training.revealed is not None:
             return (
                 f"{kept} No round can follow it. To finish, pass {resume} and num_rounds={number}."
             )

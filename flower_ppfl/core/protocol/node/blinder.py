@@ -43,10 +43,6 @@ class Blinder:
         if self.node.host.now() > attempt.deadline:
             raise Refused(m.Reason.TOO_LATE)
         self._require_cohort(attempt, tickets)
-        # A step too coarse for these weights would round all but the heaviest node to zero.
-        weights = [ticket.member.weight for ticket in tickets]
-        if attempt.phase is not m.Phase.EVALUATE and not weights_fit(attempt.sizing, weights):
-            raise Refused(m.Reason.BAD_COHORT, "its weights are not those that it was sized for")
         asked = digest("question", wire.encode(question))
         # One lock covers the secret and the record, or an End between them would erase the record.
         with self.node.store.session_table() as table:
@@ -78,12 +74,14 @@ class Blinder:
         if one_config and len({c.config for c in conditions}) > 1:
             raise Refused(m.Reason.MIXED_CONFIG)
         weights = [member.weight for member in cohort]
-        if blinding.largest_share(weights, attempt) > (
-            cap := min(demand.max_share for demand in demands)
-        ):
+        cap = min(demand.max_share for demand in demands)
+        if blinding.largest_share(weights, attempt) > cap:
             raise Refused(m.Reason.DOMINATED, f"the cap is {cap}")
         if blinding.lacking_noise(tickets, terms.min_cohort):
             raise Refused(m.Reason.TOO_LITTLE_NOISE)
+        # A step too coarse for these weights would round all but the heaviest node to zero.
+        if attempt.phase is not m.Phase.EVALUATE and not weights_fit(attempt.sizing, weights):
+            raise Refused(m.Reason.BAD_COHORT, "its weights are not those that it was sized for")
 
     def _authenticate(self, master: bytes | None, question: m.Question) -> list[bytes]:
         """Return each ticket's secret, once all have proved that they were made with it."""

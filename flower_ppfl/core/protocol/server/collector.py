@@ -142,26 +142,26 @@ class UploadCollector:
     def tally(
         self, totals: Mapping[str, Total] | None = None, problem: PhaseFailed | None = None
     ) -> Tally:
+        left_out = (
+            self._commonest_failures() if problem and not isinstance(problem, Spoiled) else {}
+        )
         return Tally(
             *(self._job, self.phase, self._snapshot, list(self._tasks), self.blinders),
             *(self.uploads, self._dropped),
             totals=totals or {},
-            problem=self._explain(problem) if problem else "",
+            problem=_explained(problem, left_out) if problem else "",
+            out_of_budget=any(why.cause is m.Reason.SPENT for why in left_out.values()),
         )
 
     @property
     def _weights(self) -> list[float]:
         return [upload.ticket.member.weight for upload in self.uploads.values()]
 
-    def _explain(self, problem: PhaseFailed) -> str:
-        """Add the commonest reason for which nodes were left out."""
+    def _commonest_failures(self) -> dict[Peer, Failure]:
+        """Return the nodes that were left out for the commonest reason."""
         failed = self._dropped or self._server.enrolment.left_out
-        if not failed or isinstance(problem, Spoiled):
-            return str(problem)
-        [(cause, count)] = Counter(why.cause for why in failed.values()).most_common(1)
-        peer, why = next((peer, why) for peer, why in failed.items() if why.cause is cause)
-        others = f" and {count - 1} more" if count > 1 else ""
-        return f"{problem}. Left out, {peer}{others}: {why}"
+        causes = [cause for cause, _ in Counter(w.cause for w in failed.values()).most_common(1)]
+        return {peer: why for peer, why in failed.items() if why.cause in causes}
 
     # One attempt.
 
@@ -385,6 +385,14 @@ class UploadCollector:
             return None
         self._lost_a_blinder = True
         return "a blinder was lost"
+
+
+def _explained(problem: PhaseFailed, left_out: Mapping[Peer, Failure]) -> str:
+    if not left_out:
+        return str(problem)
+    (peer, why), *others = left_out.items()
+    more = f" and {len(others)} more" if others else ""
+    return f"{problem}. Left out, {peer}{more}: {why}"
 
 
 def _unix_time(seconds: float) -> int:

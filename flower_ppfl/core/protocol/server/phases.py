@@ -85,6 +85,8 @@ class Tally:
     dropped: Mapping[Peer, Failure]
     totals: Mapping[str, Total]
     problem: str
+    out_of_budget: bool
+    """Whether the main cause of the problem is that nodes have spent their privacy budgets."""
 
     @property
     def weights(self) -> dict[Peer, float]:

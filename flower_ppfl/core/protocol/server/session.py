@@ -36,6 +36,8 @@ class Session:
     def __init__(self, server: Server) -> None:
         self.server, self.training = server, server.training
         self.enrolled = False
+        self.out_of_budget = False
+        """Whether a round has failed for spent privacy budgets, so that none can follow."""
         self.evaluations: list[Tally] = []
         """Those that are done. The caller takes them from here."""
         self._queued: UploadCollector | None = None
@@ -133,6 +135,7 @@ class Session:
         except PhaseFailed as failure:
             self._conclude_evaluation(evaluation)
             tally = collector.tally(problem=failure)
+            self.out_of_budget = tally.out_of_budget
             spoilers = tally.contributors if isinstance(failure, Spoiled) else ()
             verdicts.reject(server, current, tally.problem, spoilers)
             return tally
