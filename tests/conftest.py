@@ -1,4 +1,5 @@
 import atexit
+import gc
 import itertools
 import os
 import random
@@ -43,6 +44,10 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """Tests that start real processes take minutes, so none may be left to run alone at the end."""
     items.sort(key=lambda item: item.path.parent.name not in ("demo", "deployment", "examples"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk through PyTorch, web3 and Flower.
 
 
 def _skipped_for_an_extra(report, error, node):

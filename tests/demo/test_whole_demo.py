@@ -16,6 +16,8 @@ import pytest
 
 from flower_ppfl.cli import main
 
+pytestmark = pytest.mark.long
+
 
 @dataclass
 class Watched:
@@ -123,7 +125,6 @@ def test_the_report_command_gives_the_demos_page(demo, monkeypatch, tmp_path):
     assert not re.search(r"\d\.\d{10}", page), "a stored reading is on the page"
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("noise", ["dp-sgd", "device"])
 def test_the_linear_classifier_trains_on_real_recordings(shared_data, tmp_path, noise):
     options = "--data", shared_data / "cwru", "--noise", noise, "--epsilon", 1, "--rounds", 2
@@ -133,7 +134,6 @@ def test_the_linear_classifier_trains_on_real_recordings(shared_data, tmp_path, 
     assert sum(found["training_records"].values()) == 998
 
 
-@pytest.mark.long
 def test_update_noise_on_the_southeast_university_layout(seu_folder, tmp_path):
     options = "--data", seu_folder, "--noise", "update", "--epsilon", 3, "--rounds", 1
     found = results(run_demo(tmp_path, *options))
@@ -141,7 +141,6 @@ def test_update_noise_on_the_southeast_university_layout(seu_folder, tmp_path):
     assert "in 1 of 1 rounds" in Path(found["report"]).read_text()
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("event", "status"),
     [

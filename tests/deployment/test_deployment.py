@@ -13,6 +13,8 @@ import pytest
 from flower_ppfl.core.state.identity import load_identity
 from flower_ppfl.core.state.journal import load_journals
 
+pytestmark = pytest.mark.long
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "deployment"
 
 
@@ -31,7 +33,6 @@ def test_the_example_matches_fedavg_and_leaves_no_process(tmp_path, monkeypatch)
     assert left == []
 
 
-@pytest.mark.long
 def test_nodes_with_the_config_of_flowers_guide_are_a_deployment(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
     example, output = importlib.import_module("run"), tmp_path / "model.npy"
@@ -62,7 +63,6 @@ def fit(weights, x, y, fit=fit):
 ROUNDS = 3
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("victim", ["factory-1", "blinder", "ServerApp", "superlink"])
 def test_a_kill_in_mid_round_loses_at_most_that_round(victim, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)

@@ -71,6 +71,7 @@ def last_metrics(home, output):
     return finished_run(home, output).rounds[-1].metrics["evaluate"]
 
 
+@pytest.mark.long
 def test_quickstart_saves_a_model_that_has_learnt(follow, ppfl_home):
     folder, output = follow("quickstart")
     reported = last_metrics(ppfl_home, output)["accuracy"]
