@@ -2,11 +2,13 @@ import pytest
 
 from flower_ppfl.chain import background, connection, relay, rpc, sender
 from flower_ppfl.cli import main
+from tests import shortcuts
 from tests.chain.tools import Factory, Proxy, deploy_first_release, run_anvil
 
 
 @pytest.fixture(autouse=True)
-def _quick_and_unconfigured(monkeypatch):
+def _quick_and_unconfigured(request, monkeypatch):
+    shortcuts.take(request, shortcuts.QUICK_FILES)
     for module in (background, relay, sender):
         monkeypatch.setattr(module, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(sender, "_RESEND_SECONDS", 0)

@@ -15,6 +15,7 @@ from flower_ppfl.clients import dp_sgd, dp_sgd_step, linear_training
 from flower_ppfl.linear import LinearClassifier
 from flower_ppfl.noise import DeviceNoise, DpSgd, UpdateNoise, release, update
 from flower_ppfl.records import Dataset
+from tests import shortcuts
 from tests.noise.helpers import arrays_of, descend, ledger, linear, protected
 
 EPSILON, DELTA = 8, 1e-5
@@ -119,7 +120,10 @@ MECHANISMS = {
     "mechanism",
     [pytest.param(name, marks=[pytest.mark.long] * ("linear" in name)) for name in MECHANISMS],
 )
-def test_the_audit_fails_only_with_half_the_noise(mechanism, seeded, monkeypatch, tmp_path):
+def test_the_audit_fails_only_with_half_the_noise(
+    mechanism, seeded, monkeypatch, tmp_path, request
+):
+    shortcuts.take(request, shortcuts.QUICK_FILES)
     scores, module, sampler = MECHANISMS[mechanism]
     as_built = audited_epsilon(scores(-1), scores(1))
 
