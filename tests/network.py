@@ -11,7 +11,6 @@ from functools import partial
 from flower_ppfl.core.protocol import messages as m
 from flower_ppfl.core.protocol import wire
 
-_LONGEST_RUN = 10**7
 _ids = itertools.count(1000)
 
 
@@ -67,6 +66,8 @@ class SimulatedNetwork:
     """Time passes only while the server waits. A subclass says what its messages are."""
 
     latency = 0
+    longest_run = 10**6
+    """The seconds after which a run counts as hanging."""
 
     def __init__(self, time):
         self.time = self._began = time
@@ -94,7 +95,7 @@ class SimulatedNetwork:
 
     def advance(self, limit):
         """Run the next event, or else move the clock to the limit and return False."""
-        assert self.elapsed < _LONGEST_RUN, "the run hangs"
+        assert self.elapsed < self.longest_run, "the run hangs"
         if not self._events or self._events[0][0] > limit:
             self.time = max(self.time, limit)
             return False

@@ -254,15 +254,24 @@ def test_memory_for_a_convolution_layer_does_not_grow_with_the_nodes(monkeypatch
     monkeypatch.setattr("flower_ppfl.strategies.transport._PULL_BYTES", 2**20)
     layer = {"conv": np.ones((128, 64, 3, 3), np.float32)}
 
+    class WholeProcess(MeteredGrid):
+        """The meter resets the peak between parties, so this keeps the highest of all."""
+
+        highest = 0
+
+        def peak_bytes(self):
+            self.highest = max(self.highest, peak := super().peak_bytes())
+            return peak
+
     def peak(nodes):
-        grid = MeteredGrid(make_app(lambda _, array: array), nodes)
+        grid = WholeProcess(make_app(lambda _, array: array), nodes)
         tracemalloc.start()
         try:
             with scratch_run():
                 assert_same(train(grid, no_evaluation(), rounds=1, initial=layer).arrays, layer)
+            return max(grid.peak_bytes(), grid.highest)
         finally:
             tracemalloc.stop()
-        return max(costs.server.peak_bytes for costs in grid.rounds.values())
 
     few, many = peak(3), peak(10)
     upload = 12 * layer["conv"].size

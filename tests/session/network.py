@@ -19,7 +19,7 @@ from tests.session.nodes import INITIAL, KEYS, Node
 class Network(SimulatedNetwork):
     """Its messages are the protocol's packets, and its nodes need neither Flower nor files."""
 
-    simulated, latency = False, 1
+    simulated, latency, longest_run = False, 1, 10**7
 
     def __init__(self, size):
         super().__init__(1.8e9)
@@ -178,7 +178,7 @@ class Server:
 
 
 def assert_close(actual, expected):
-    assert abs(actual - expected).max() <= 1e-7 * max(1, abs(expected).max()), (actual, expected)
+    assert abs(actual - expected).max() <= 1e-7, (actual, expected)
 
 
 def set_policy(node, **changes):
