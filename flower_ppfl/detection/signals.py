@@ -12,9 +12,7 @@ from flower_ppfl.errors import ConfigError
 from flower_ppfl.records import Factory, Inputs, Readings
 from flower_ppfl.records.factory import DeviceSettings
 from flower_ppfl.records.names import folded, listed
-from flower_ppfl.records.steps import (
-    Window,
-)
+from flower_ppfl.records.steps import Window
 
 #: An alarm, after the position of the row that settled it.
 Placed = tuple[int, Alarm]

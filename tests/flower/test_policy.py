@@ -108,11 +108,11 @@ def test_a_stranger_is_left_out_and_gets_no_key(tmp_path):
 
 
 class _DeafToPins(MemoryGrid):
-    """The server acts as if no node had demanded anything in its greeting."""
+    """The server acts as if no node had demanded one config in its greeting."""
 
     def replies(self, node, request, reply):
         if isinstance(hello := reply_in(reply).result, m.Hello):
-            reply = resigned(node, reply, replace(hello, pinned_blinders=(), one_config=False), {})
+            reply = resigned(node, reply, replace(hello, one_config=False), {})
         return [(0, reply)]
 
 
